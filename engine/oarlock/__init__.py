@@ -1,0 +1,1 @@
+"""An LLM inference engine whose tensor-parallel groups heal in seconds."""

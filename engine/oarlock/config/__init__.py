@@ -1,0 +1,1 @@
+"""Settings, and what is known of a checkpoint before its weights are read."""

@@ -1,0 +1,1 @@
+"""The plain data that passes between the parts. Nothing from a socket is ever unpickled."""
