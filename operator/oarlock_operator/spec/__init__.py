@@ -1,0 +1,1 @@
+"""The InferenceDeployment resource: the one source of the CRD and of its reference page."""
