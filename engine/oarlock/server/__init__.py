@@ -1,0 +1,1 @@
+"""The API process: HTTP, admission, and the journal of streams. It never imports torch."""
