@@ -1,0 +1,1 @@
+"""The top process of a member. It starts, watches and restarts all the others, and imports no torch."""
