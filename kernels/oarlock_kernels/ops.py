@@ -85,11 +85,18 @@ class Draws:
 class Kernels(ABC):
     activation_dtype: torch.dtype
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, progress: Tensor) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, progress: Tensor, num_threads: int = 1
+    ) -> None:
         """`progress` is one int64 in host memory, which another process watches."""
         self.device = device
         self.dtype = dtype
         self.progress = progress
+        self.num_threads = num_threads
+
+    @classmethod  # noqa: B027
+    def preload(cls) -> None:
+        """Does what every process forked from this one would otherwise repeat. Starts no thread."""
 
     # Layouts. These run at load time, on tensors of `dtype` on `device`.
 
@@ -135,6 +142,7 @@ class Kernels(ABC):
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> Tensor:
         """Norms and rotates queries and keys, caches keys and values, and attends causally.
 
+        A prefill may read blocks that another prefill of the same batch writes.
         [tokens, (num_query + 2 * num_kv) * dim], which it may overwrite -> [tokens, num_query * dim]
         """
 
@@ -174,6 +182,12 @@ class Kernels(ABC):
     @abstractmethod
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """An int32 token for each row, or -1 if the row has a NaN or its largest logit is not finite."""
+
+    def keep_allowed(self, logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+        """Sets logits[rows[i], t] to -inf unless bit t % 8 of the uint8 bits[i, t // 8] is set."""
+        shifts = torch.arange(8, dtype=torch.uint8, device=self.device)
+        refused = (bits[:, :, None] >> shifts & 1 == 0).flatten(1)[:, : logits.shape[1]]
+        logits.index_copy_(0, rows.long(), logits.index_select(0, rows).masked_fill_(refused, -torch.inf))
 
     # Running a step.
 

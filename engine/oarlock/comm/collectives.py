@@ -1,6 +1,7 @@
 """The collectives that a step uses, and their plain form on torch.distributed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +12,16 @@ from oarlock_kernels.ops import Kernels
 
 class CollectiveError(RuntimeError):
     """A collective failed. This is a symptom: the cause is most likely on another rank."""
+
+
+@contextmanager
+def as_symptom() -> Iterator[None]:
+    try:
+        yield
+    except (torch.AcceleratorError, torch.OutOfMemoryError):
+        raise  # this rank's own device failed
+    except RuntimeError as error:
+        raise CollectiveError(str(error)) from error
 
 
 class Collectives:
@@ -72,12 +83,8 @@ class TorchCollectives(Collectives):
 
     def _run(self, start: Callable[[], Any]) -> None:
         def run() -> None:
-            try:
+            with as_symptom():
                 start().wait()
-            except torch.AcceleratorError:
-                raise  # this rank's own device failed
-            except RuntimeError as error:
-                raise CollectiveError(str(error)) from error
 
         self.kernels.mark()
         self.kernels.call(run)

@@ -26,12 +26,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Literal["auto", "reference", "numba", "triton"],
         Meta(description="auto is numba on a CPU and triton on a GPU."),
     ] = "auto"
+    num_threads: Annotated[
+        Positive | None, Meta(description="For each CPU rank. Unset: its share of the CPU limit.")
+    ] = None
     enforce_eager: Annotated[bool, Meta(description="Never record and replay a step.")] = False
 
     max_model_len: Annotated[
-        Positive | None, Meta(description="The context limit. Unset: the model's, or what fits in memory.")
+        Annotated[int, Meta(ge=2)] | None,
+        Meta(description="The context limit. Unset: the model's, or what fits in memory."),
     ] = None
-    max_num_seqs: Annotated[Positive, Meta(description="The most requests that run at once.")] = 256
+    max_num_seqs: Annotated[int, Meta(ge=1, le=16384, description="The most requests that run at once.")] = (
+        256
+    )
     max_num_batched_tokens: Annotated[
         Positive | None, Meta(description="The most tokens in a step. Unset: 512 on a CPU, 8192 on a GPU.")
     ] = None

@@ -1,0 +1,1 @@
+"""Turns plans into tensors, runs the model and samples. Every rank has one."""
