@@ -1,0 +1,116 @@
+"""Paged attention for chunks of prompts.
+
+A tile's rows are (token, query head) pairs that read one KV head, so each key is loaded once for its group.
+"""
+
+from functools import cache
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from oarlock_kernels.cuda.launch import Gpu, take_turn
+from oarlock_kernels.cuda.softmax import Tiles, attend, constants, nothing_seen, padded_dim
+from oarlock_kernels.ops import Batch, Heads
+
+
+@cache
+def choose_tiles(gpu: Gpu, head_bytes: int, itemsize: int) -> Tiles:
+    if itemsize == 4:
+        return Tiles(32, 32 if head_bytes <= 512 else 16, 4, 2)
+    if gpu.shared_bytes < 512 * head_bytes:
+        return Tiles(64, 32, 4, 2)
+    return Tiles(128, 64, 8, 3)
+
+
+def attend_prompts(gpu: Gpu, qkv: Tensor, cache: Tensor, out: Tensor, heads: Heads, batch: Batch) -> None:
+    tiles = choose_tiles(gpu, padded_dim(heads) * qkv.itemsize, qkv.itemsize)
+    first, stop = batch.num_decodes, batch.context_lens.shape[0]
+    num_tiles = (qkv.shape[0] - first) * heads.group_size // tiles.queries + stop - first
+    gpu.launch(
+        _attend_prompts,
+        (num_tiles, heads.num_kv),
+        *(qkv, cache, out, batch.query_starts, batch.context_lens, batch.seats, batch.block_tables),
+        *(qkv.stride(0), batch.block_tables.stride(0), heads.group_offset, first, stop),
+        **constants(heads, cache, tiles),
+    )
+
+
+@triton.jit
+def _first_tile(query_starts, sequence, num_decodes, GROUP: tl.constexpr, TILE_QUERIES: tl.constexpr):
+    """A numbering that needs no running sum, at the price of one empty tile a sequence at most."""
+    return (tl.load(query_starts + sequence) - num_decodes) * GROUP // TILE_QUERIES + sequence - num_decodes
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("query_starts", "context_lens", "seats", "block_tables"),
+        *("table_stride", "group_offset", "num_decodes", "num_sequences"),
+    ]
+)
+def _attend_prompts(
+    qkv,
+    cache,
+    out,
+    query_starts,
+    context_lens,
+    seats,
+    block_tables,
+    qkv_stride,
+    table_stride,
+    group_offset,
+    num_decodes,
+    num_sequences,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    take_turn(CHAINED)
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they go first
+    sequence, after = num_decodes, num_sequences
+    while after - sequence > 1:
+        middle = (sequence + after) // 2
+        reached = _first_tile(query_starts, middle, num_decodes, GROUP, TILE_QUERIES) <= tile
+        sequence, after = tl.where(reached, middle, sequence), tl.where(reached, after, middle)
+    first_row = (tile - _first_tile(query_starts, sequence, num_decodes, GROUP, TILE_QUERIES)) * TILE_QUERIES
+    first_token = tl.load(query_starts + sequence)
+    length = tl.load(query_starts + sequence + 1) - first_token
+    if first_row >= length * GROUP:
+        return
+
+    rows = first_row + tl.arange(0, TILE_QUERIES)
+    tokens = (first_token + rows // GROUP).to(tl.int64)[:, None]
+    heads = tl.program_id(1) * GROUP + rows % GROUP - group_offset
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    inside = ((rows < length * GROUP) & (heads >= 0) & (heads < QUERY_HEADS))[:, None] & (dims < DIM)
+    q = tl.load(qkv + tokens * qkv_stride + heads[:, None] * DIM + dims, inside, 0.0)
+
+    earlier = tl.load(context_lens + sequence) - length
+    places = earlier + rows // GROUP
+    first_place = earlier + first_row // GROUP
+    stop = earlier + tl.minimum((first_row + TILE_QUERIES - 1) // GROUP + 1, length)
+    head_cache = cache + tl.program_id(1) * (2 * BLOCK_SIZE * DIM)
+    table = block_tables + tl.load(seats + sequence).to(tl.int64) * table_stride
+    seen = nothing_seen(q)
+    if WINDOW > 0:
+        edge = tl.maximum(first_place - WINDOW + 1, 0)
+    else:
+        edge = first_place // TILE_KEYS * TILE_KEYS
+        seen = attend(
+            seen, q, places, head_cache, table, 0, edge,
+            KV_HEADS, DIM, SCALE, WINDOW, SOFTCAP, BLOCK_SIZE, TILE_KEYS, MASKED=False,
+        )  # fmt: skip
+    total, _, mass = attend(
+        seen, q, places, head_cache, table, edge, stop,
+        KV_HEADS, DIM, SCALE, WINDOW, SOFTCAP, BLOCK_SIZE, TILE_KEYS, MASKED=True,
+    )  # fmt: skip
+    tl.store(out + (tokens * QUERY_HEADS + heads[:, None]) * DIM + dims, total / mass[:, None], inside)
