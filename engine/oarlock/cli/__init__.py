@@ -1,0 +1,50 @@
+"""The `oarlock` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from oarlock.config.errors import StartError
+from oarlock.config.logs import printable
+from oarlock.group.messages import REFUSED
+
+_USAGE = """\
+usage: oarlock serve MODEL [flags]    serve a model, alone or as a member of a group
+       oarlock status URL [--watch]   show a group's ranks
+       oarlock --version
+
+Each command takes --help."""
+
+
+def main() -> None:
+    try:
+        code = _run(sys.argv[1:])
+    except StartError as error:
+        print(f"oarlock: {printable(str(error))}", file=sys.stderr)
+        code = REFUSED
+    except KeyboardInterrupt:
+        code = 130
+    except BrokenPipeError:
+        os._exit(0)
+    sys.exit(code)
+
+
+def _run(words: Sequence[str]) -> int:
+    match words:
+        case ["serve", *rest]:
+            from oarlock.cli.serve import serve
+
+            return serve(rest)
+        case ["status", *rest]:
+            from oarlock.cli.status import show_status
+
+            return show_status(rest)
+        case ["--version" | "-v"]:
+            from importlib.metadata import version
+
+            print(version("oarlock"))
+        case [] | ["--help" | "-h"]:
+            print(_USAGE)
+        case _:
+            raise StartError(f"There is no command {words[0]}; the commands are serve and status.")
+    return 0
