@@ -1,0 +1,146 @@
+"""A mask for each token of a constrained request.
+
+Each request has a helper to itself, so a slow grammar holds up nobody else and can be killed alone.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from oarlock.messages.requests import Mask
+from oarlock.server.errors import ApiError
+from oarlock.server.grammar import matcher
+from oarlock.server.grammar.constraint import Constraint
+from oarlock.server.helpers.pool import Helper, HelperLost, Helpers
+
+COMPILE_DEADLINE_S = 5.0
+MASK_DEADLINE_S = 2.0
+MAX_OPEN_GRAMMARS = 256  # more wait their turn
+MEMORY_BYTES = 512 << 20
+TOTAL_MEMORY_BYTES = 1 << 30
+
+
+@dataclass
+class _Wish:
+    generated: list[int]
+    send: Callable[[Mask], None]
+    fail: Callable[[ApiError], None]
+
+
+class Grammar:
+    """A compiled constraint, shared by the choices of one request."""
+
+    def __init__(self, pool: Helpers, constraint: Constraint) -> None:
+        self._pool = pool
+        self._constraint = constraint
+        self._helper: Helper | None = None
+        self._num_consumed: dict[int, int] = {}  # by the helper, for each choice
+        self._wishes: dict[int, _Wish] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._may_replace_helper = True
+        self._closed = False
+
+    def follow(
+        self,
+        request_id: int,
+        generated: list[int],
+        send: Callable[[Mask], None],
+        fail: Callable[[ApiError], None],
+    ) -> None:
+        """Has the mask that comes after `generated` sent, or the choice failed. Asking twice is harmless."""
+        if self._closed:
+            return
+        self._wishes[request_id] = _Wish(generated, send, fail)
+        if self._task is None:
+            self._task = asyncio.create_task(self._grant_wishes())
+
+    def close(self) -> None:
+        self._closed = True
+        self._wishes.clear()
+        if self._task is None:
+            self._release()
+        else:
+            self._task.cancel()
+            self._task.add_done_callback(lambda _: self._release())
+
+    async def open(self) -> None:
+        self._helper = helper = await self._pool.lease(hash(self._constraint))
+        self._num_consumed.clear()
+        try:
+            await self._pool.call(
+                helper, matcher.start, self._constraint, deadline_s=COMPILE_DEADLINE_S, param=self._param
+            )
+        except BaseException:
+            self._release()
+            raise
+
+    @property
+    def _param(self) -> str:
+        return self._constraint.param
+
+    async def _grant_wishes(self) -> None:
+        try:
+            while self._wishes:
+                wishes, self._wishes = self._wishes, {}
+                try:
+                    masks = await self._masks(wishes)
+                except ApiError as error:
+                    for wish in wishes.values():
+                        wish.fail(error)
+                else:
+                    for mask in masks:
+                        wishes[mask.request_id].send(mask)
+        finally:
+            self._task = None
+
+    async def _masks(self, wishes: dict[int, _Wish]) -> list[Mask]:
+        if self._helper is None:
+            await self.open()
+        assert self._helper
+        steps = []
+        for request_id, wish in wishes.items():
+            steps.append(matcher.Advance(request_id, wish.generated[self._num_consumed.get(request_id, 0) :]))
+            self._num_consumed[request_id] = len(wish.generated)
+        try:
+            masks = await self._pool.call(
+                self._helper,
+                matcher.advance,
+                steps,
+                deadline_s=MASK_DEADLINE_S * len(steps),
+                param=self._param,
+            )
+        except HelperLost:
+            # Something outside may have killed it. A grammar that is to blame ends the next one too.
+            if not self._may_replace_helper:
+                raise
+            self._may_replace_helper = False
+            self._release()
+            return await self._masks(wishes)
+        return [Mask(id, self._num_consumed[id], bits) for id, bits in zip(wishes, masks, strict=True)]
+
+    def _release(self) -> None:
+        if self._helper:
+            self._pool.release(self._helper)
+            self._helper = None
+
+
+class Grammars:
+    def __init__(self, tokenizer_path: str, vocab_size: int, end_token_ids: list[int]) -> None:
+        self._pool = Helpers(
+            matcher.setup,
+            tokenizer_path,
+            vocab_size,
+            end_token_ids,
+            max_helpers=MAX_OPEN_GRAMMARS,
+            memory_bytes=MEMORY_BYTES,
+            total_memory_bytes=TOTAL_MEMORY_BYTES,
+        )
+
+    async def compile(self, constraint: Constraint) -> Grammar:
+        """The caller closes the result, on every path."""
+        grammar = Grammar(self._pool, constraint)
+        await grammar.open()
+        return grammar
+
+    def close(self) -> None:
+        self._pool.close()

@@ -1,0 +1,81 @@
+"""llguidance, inside a helper. A helper follows the choices of one request at a time."""
+
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from msgspec import Struct
+
+from oarlock.server.errors import BadRequest
+from oarlock.server.grammar.constraint import Constraint
+from oarlock.server.grammar.translate import translate
+
+MAX_ERROR_CHARS = 500
+# The default budget for building a lexer refuses enums and choices of a size that users do send.
+LIMITS = LLParserLimits(initial_lexer_fuel=20_000_000, max_items_in_row=20_000, verbose_errors=False)
+
+
+class Advance(Struct, array_like=True):
+    request_id: int
+    tokens: list[int]  # generated since the last one
+
+
+class Follower:
+    def __init__(self, tokenizer: LLTokenizer, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._mask_bytes = (vocab_size + 7) // 8
+        self._constraint: Constraint | None = None
+        self._matchers: dict[int, LLMatcher] = {}
+
+    def start(self, constraint: Constraint) -> None:
+        used, self._matchers = next(iter(self._matchers.values()), None), {}
+        if constraint != self._constraint:
+            self._constraint = None
+            self._initial = self._compile(constraint)
+            self._constraint = constraint
+        elif used and used.reset() and not used.is_error():
+            self._initial = used  # it has built the lexer states that the next request will need
+
+    def advance(self, step: Advance) -> bytes:
+        assert self._constraint
+        if step.request_id not in self._matchers:
+            self._matchers[step.request_id] = self._initial.deep_copy()
+        matcher = self._matchers[step.request_id]
+        matcher.consume_tokens(step.tokens)
+        return self._mask(matcher, self._constraint.param)
+
+    def _compile(self, constraint: Constraint) -> LLMatcher:
+        try:
+            grammar = translate(constraint, self._tokenizer)
+        except (ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
+            raise _refusal(constraint.param, str(error)) from None
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        self._mask(matcher, constraint.param)
+        return matcher
+
+    def _mask(self, matcher: LLMatcher, param: str) -> bytes:
+        bits = matcher.compute_bitmask()
+        if matcher.is_error():
+            reason = matcher.get_error().removesuffix("<non-verbose/>").strip()
+            raise _refusal(param, "no text satisfies it" if reason == "NoExtensionBias" else reason)
+        return bits[: self._mask_bytes]
+
+
+def _refusal(param: str, reason: str) -> BadRequest:
+    return BadRequest(f"`{param}` cannot be enforced: {reason[:MAX_ERROR_CHARS]}", param)
+
+
+_follower: Follower
+
+
+def setup(tokenizer_path: str, vocab_size: int, end_token_ids: list[int]) -> None:
+    global _follower
+    tokenizer = LLTokenizer(Path(tokenizer_path).read_text("utf-8"), eos_token=end_token_ids or None)
+    _follower = Follower(tokenizer, vocab_size)
+
+
+def start(constraint: Constraint) -> None:
+    _follower.start(constraint)
+
+
+def advance(steps: list[Advance]) -> list[bytes]:
+    return [_follower.advance(step) for step in steps]

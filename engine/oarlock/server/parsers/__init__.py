@@ -1,0 +1,1 @@
+"""Reasoning and tool calls, read from the text of a reply as it streams."""
