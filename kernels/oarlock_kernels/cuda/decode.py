@@ -4,8 +4,6 @@ The contexts are cut into pieces of one size, which the device works out from th
 fills the card for a lone stream and for a full batch, and one long context among short ones delays nobody.
 """
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
@@ -15,18 +13,15 @@ from oarlock_kernels.cuda.launch import Gpu, ceil_div, pick, power_of_two, take_
 from oarlock_kernels.cuda.softmax import Tiles, attend, constants, nothing_seen, padded_dim
 from oarlock_kernels.ops import Batch, Heads
 
-PROGRAMS_PER_MULTIPROCESSOR = 4
-
-
-@cache
-def choose_tiles(gpu: Gpu, group_size: int, head_bytes: int) -> Tiles:
-    return Tiles(max(16, power_of_two(group_size)), min(64, 16384 // head_bytes), 4, 3)
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+_KEY_TILE_BYTES = 16384
 
 
 def attend_decodes(gpu: Gpu, qkv: Tensor, cache: Tensor, out: Tensor, heads: Heads, batch: Batch) -> None:
-    tiles = choose_tiles(gpu, heads.group_size, padded_dim(heads) * qkv.itemsize)
+    keys = min(64, _KEY_TILE_BYTES // (padded_dim(heads) * qkv.itemsize))
+    tiles = Tiles(max(16, power_of_two(heads.group_size)), keys, warps=2, stages=3)
     count = batch.num_decodes
-    cuts = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, heads.num_kv)
+    cuts = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, heads.num_kv)
     means = qkv.new_empty(count + cuts, heads.num_query, heads.dim, dtype=torch.float32)
     log_masses = means.new_empty(count + cuts, heads.num_query)
     spans = qkv.new_empty(count, 2, dtype=torch.int32)  # each sequence's first piece and number of pieces

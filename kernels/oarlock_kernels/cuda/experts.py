@@ -47,7 +47,7 @@ def experts(
             TILE_ROWS=tiles.rows,
             TILE_COLUMNS=tiles.columns,
             num_warps=tiles.warps,
-            num_stages=tiles.stages,
+            num_stages=tiles.fitted(gpu, gated, x.itemsize).stages,
         )
         return out
 

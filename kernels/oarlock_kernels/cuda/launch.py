@@ -3,7 +3,7 @@
 - A model's shapes are compile-time constants. Whatever a request can change is named in
   `do_not_specialize`, or else Triton would compile again for a count of 1 or an odd address.
 - On Hopper and later, kernels are chained: each starts while the one before it still runs, which hides the
-  gap between them. So each calls `take_turn` before it writes anything, or reads anything but weights.
+  gap between them. So each waits its turn before it writes anything, or reads anything but weights.
 """
 
 from dataclasses import dataclass

@@ -12,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from oarlock_kernels.cuda.launch import Gpu, ceil_div, power_of_two, silu
 from oarlock_kernels.ops import Matrix
 
-MAX_TOKENS = 64  # cuBLAS is faster above this
+MAX_TOKENS = 32  # cuBLAS is as fast or faster above this
 
 
 class Tiles(NamedTuple):
@@ -21,13 +21,23 @@ class Tiles(NamedTuple):
     columns: int
     warps: int
     stages: int
-    prefetch_bytes: int = 0  # of each row
-    late: bool = False
+
+    def fitted(self, gpu: Gpu, gated: bool, itemsize: int) -> "Tiles":
+        """With no more stages than the card's shared memory holds."""
+        stage_bytes = (self.tokens + self.rows * (1 + gated)) * self.columns * itemsize
+        return self._replace(stages=min(self.stages, gpu.shared_bytes // stage_bytes))
 
 
 @cache
-def choose_tiles(gpu: Gpu, tokens: int, rows: int, columns: int, gated: bool, itemsize: int) -> Tiles:
-    return Tiles(max(16, tokens), 32, max(16, min(256 // itemsize, power_of_two(columns))), 4, 4)
+def _choose_tiles(gpu: Gpu, tokens: int, rows: int, columns: int, gated: bool, itemsize: int) -> Tiles:
+    if tokens == 1:
+        width = min(2048, power_of_two(columns))
+        return Tiles(1, min(64, 4096 // width), width, 4, 1)
+    if rows >= 24 * gpu.multiprocessors:
+        tiles = Tiles(max(16, tokens), 64, 256 // itemsize, 4, 4 if gated else 6)
+    else:  # tall tiles would leave most of the card idle
+        tiles = Tiles(max(16, tokens), 16, 512 // itemsize, 2, 4)
+    return tiles.fitted(gpu, gated, itemsize)
 
 
 def skinny_product(
@@ -35,7 +45,7 @@ def skinny_product(
 ) -> Tensor:
     tokens = x.shape[0]
     out = x.new_empty(tokens, weight.rows, dtype=dtype)
-    tiles = choose_tiles(gpu, power_of_two(tokens), weight.rows, weight.columns, gated, x.itemsize)
+    tiles = _choose_tiles(gpu, power_of_two(tokens), weight.rows, weight.columns, gated, x.itemsize)
     gpu.launch(
         _skinny_product,
         (ceil_div(weight.rows, tiles.rows),),
@@ -46,8 +56,6 @@ def skinny_product(
         TILE_TOKENS=tiles.tokens,
         TILE_ROWS=tiles.rows,
         TILE_COLUMNS=tiles.columns,
-        PREFETCH_BYTES=tiles.prefetch_bytes,
-        LATE=tiles.late,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
@@ -86,7 +94,12 @@ def tile_product(
 
 
 @triton.jit
-def vector_product(
+def _stream(weights, inside):
+    return tl.load(weights, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+
+
+@triton.jit
+def _vector_product(
     x,
     weight,
     rows,
@@ -95,6 +108,7 @@ def vector_product(
     GATED: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ):
+    """`tile_product` for one token. Without tensor cores, tiles can be small enough to load the card evenly."""
     columns = tl.arange(0, TILE_COLUMNS)[None, :]
     weights = weight + (rows % ROWS).to(tl.int64)[:, None] * COLUMNS + columns
     total = tl.zeros((rows.shape[0], TILE_COLUMNS), tl.float32)
@@ -102,37 +116,13 @@ def vector_product(
     for start in range(0, COLUMNS, TILE_COLUMNS):
         inside = (columns < COLUMNS - start) | (COLUMNS % TILE_COLUMNS == 0)
         values = tl.load(x + start + columns, inside, 0.0).to(tl.float32)
-        total += tl.load(weights + start, inside, 0.0, eviction_policy="evict_first").to(tl.float32) * values
+        total += _stream(weights + start, inside) * values
         if GATED:
-            up += (
-                tl.load(weights + ROWS * COLUMNS + start, inside, 0.0, eviction_policy="evict_first").to(
-                    tl.float32
-                )
-                * values
-            )
+            up += _stream(weights + ROWS * COLUMNS + start, inside) * values
     result = tl.sum(total, 1)
     if GATED:
         result = silu(result) * tl.sum(up, 1)
     return result[:, None]
-
-
-@triton.jit
-def _prefetch(
-    weight, first_row, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE_ROWS: tl.constexpr, BYTES: tl.constexpr
-):
-    """Starts to bring the first bytes of a tile's rows into L2, a piece for each of 128 threads."""
-    piece_bytes: tl.constexpr = BYTES * TILE_ROWS // 128
-    threads = tl.arange(0, 128)
-    rows = ((first_row + threads % TILE_ROWS) % ROWS).to(tl.int64)
-    addresses = (weight + rows * COLUMNS).to(tl.int64) + threads // TILE_ROWS * piece_bytes
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r",
-        [addresses, tl.full((128,), piece_bytes, tl.int32)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -149,29 +139,19 @@ def _skinny_product(
     TILE_TOKENS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
-    PREFETCH_BYTES: tl.constexpr,
-    LATE: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    first_row = tl.program_id(0) * TILE_ROWS
     if CHAINED:
-        # Memory stays busy with these weights while the small kernels before this one run.
-        if PREFETCH_BYTES > 0:
-            _prefetch(weight, first_row, ROWS, COLUMNS, TILE_ROWS, PREFETCH_BYTES)
-            if GATED:
-                _prefetch(weight + ROWS * COLUMNS, first_row, ROWS, COLUMNS, TILE_ROWS, PREFETCH_BYTES)
         gdc_wait()
-        if not LATE:
-            gdc_launch_dependents()
-    rows = first_row + tl.arange(0, TILE_ROWS)
+    rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     tokens = tl.arange(0, TILE_TOKENS)
     present = tokens < num_tokens
     if TILE_TOKENS == 1:
-        total = vector_product(x, weight, rows, ROWS, COLUMNS, GATED, TILE_COLUMNS)
+        total = _vector_product(x, weight, rows, ROWS, COLUMNS, GATED, TILE_COLUMNS)
     else:
         total = tile_product(x + tokens * x_stride, present, weight, rows, ROWS, COLUMNS, GATED, TILE_COLUMNS)
-    if CHAINED and LATE:
-        gdc_launch_dependents()
+    if CHAINED:
+        gdc_launch_dependents()  # not sooner, or the next kernels would wait in this one's place
     if bias is not None:
         total += tl.load(bias + rows % ROWS)[:, None]
     tl.store(out + tokens[None, :] * ROWS + rows[:, None], total, present[None, :] & (rows < ROWS)[:, None])

@@ -3,8 +3,6 @@
 A tile's rows are (token, query head) pairs that read one KV head, so each key is loaded once for its group.
 """
 
-from functools import cache
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,17 +12,16 @@ from oarlock_kernels.cuda.softmax import Tiles, attend, constants, nothing_seen,
 from oarlock_kernels.ops import Batch, Heads
 
 
-@cache
-def choose_tiles(gpu: Gpu, head_bytes: int, itemsize: int) -> Tiles:
-    if itemsize == 4:
-        return Tiles(32, 32 if head_bytes <= 512 else 16, 4, 2)
-    if gpu.shared_bytes < 512 * head_bytes:
+def _choose_tiles(gpu: Gpu, head_bytes: int, itemsize: int) -> Tiles:
+    if itemsize == 4:  # float32 has no tensor cores to feed
+        return Tiles(32, 16, 4, 2)
+    if gpu.shared_bytes < 200 * 1024:
         return Tiles(64, 32, 4, 2)
-    return Tiles(128, 64, 8, 3)
+    return Tiles(256, 64, 8, 3) if head_bytes <= 256 else Tiles(128, 32, 8, 3)
 
 
 def attend_prompts(gpu: Gpu, qkv: Tensor, cache: Tensor, out: Tensor, heads: Heads, batch: Batch) -> None:
-    tiles = choose_tiles(gpu, padded_dim(heads) * qkv.itemsize, qkv.itemsize)
+    tiles = _choose_tiles(gpu, padded_dim(heads) * qkv.itemsize, qkv.itemsize)
     first, stop = batch.num_decodes, batch.context_lens.shape[0]
     num_tiles = (qkv.shape[0] - first) * heads.group_size // tiles.queries + stop - first
     gpu.launch(

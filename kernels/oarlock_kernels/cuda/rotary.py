@@ -23,6 +23,7 @@ def rotate_and_cache(gpu: Gpu, qkv: Tensor, cache: Tensor, heads: Heads, batch: 
         KV_HEADS=heads.num_kv,
         DIM=heads.dim,
         PADDED_HALF=power_of_two(heads.dim // 2),
+        ONE_AXIS=batch.positions.shape[0] == 1,
         BLOCK_SIZE=cache.shape[3],
         TILE_HEADS=_TILE_HEADS,
     )
@@ -55,6 +56,7 @@ def _rotate_and_cache(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_HALF: tl.constexpr,
+    ONE_AXIS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -76,7 +78,7 @@ def _rotate_and_cache(
     if key_norm is not None:
         first, second = _norm_heads(first, second, ~is_query & ~is_value, key_norm, eps, pairs, DIM)
     if cos_sin is not None:
-        axis = tl.load(axes + pairs, pairs < DIM // 2, 0)
+        axis = 0 if ONE_AXIS else tl.load(axes + pairs, pairs < DIM // 2, 0)
         angles = cos_sin + tl.load(positions + axis * positions_stride + token) * DIM + pairs
         cos = tl.where(is_value, 1.0, tl.load(angles, pairs < DIM // 2))
         sin = tl.where(is_value, 0.0, tl.load(angles + DIM // 2, pairs < DIM // 2))

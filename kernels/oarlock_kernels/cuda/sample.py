@@ -13,8 +13,7 @@ from torch import Tensor
 from oarlock_kernels.cuda.launch import Gpu, ceil_div, pick, power_of_two, take_turn
 from oarlock_kernels.ops import Draws
 
-MOST_LANES = 8192
-WARPS = 16
+_MOST_LANES = 8192
 _MASK_BLOCK = 2048
 INFINITY = tl.constexpr(float("inf"))
 
@@ -22,7 +21,7 @@ INFINITY = tl.constexpr(float("inf"))
 def sample(gpu: Gpu, logits: Tensor, draws: Draws) -> Tensor:
     rows, vocabulary = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int32)
-    lanes = min(power_of_two(vocabulary), MOST_LANES)
+    lanes = min(power_of_two(vocabulary), _MOST_LANES)
     gpu.launch(
         _sample,
         (rows,),
@@ -31,7 +30,7 @@ def sample(gpu: Gpu, logits: Tensor, draws: Draws) -> Tensor:
         VOCABULARY=vocabulary,
         LANES=lanes,
         DEPTH=power_of_two(ceil_div(vocabulary, lanes)),
-        num_warps=WARPS,
+        num_warps=16,
     )
     return tokens
 
