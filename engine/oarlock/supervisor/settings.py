@@ -15,8 +15,10 @@ from oarlock.supervisor.network import is_loopback
 
 SECRET_VARIABLE = "OARLOCK_GROUP_SECRET"
 
-# The checkpoint's fingerprint stands for the first four.
-_MAY_DIFFER = ("model", "revision", "tokenizer", "download_dir", "node_rank", "master_addr", "master_port")
+_MAY_DIFFER = {
+    *("model", "revision", "tokenizer", "download_dir"),  # the checkpoint's fingerprint stands for these
+    *("node_rank", "master_addr", "master_port", "num_threads", "gpu_memory_utilization"),
+}
 
 
 class Settings(Struct, frozen=True, kw_only=True):
