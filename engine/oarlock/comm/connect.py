@@ -36,7 +36,9 @@ def connect(kernels: Kernels, peers: Peers) -> Collectives:
     if peers.size == 1:
         return Collectives(kernels)
     if kernels.device.type == "cuda":
-        cards = peers.exchange("card", str(torch.cuda.get_device_properties(kernels.device).uuid))
+        # NCCL takes ranks with different host ids to be on different hosts, whatever their cards.
+        uuid = torch.cuda.get_device_properties(kernels.device).uuid
+        cards = peers.exchange("card", f"{os.environ.get('NCCL_HOSTID', '')}/{uuid}")
         if len(set(cards)) == peers.size:
             from oarlock.comm.nccl import connect_nccl
 

@@ -1,0 +1,147 @@
+"""Launches kernels: at once, or onto a tape that one call replays with no Python between the ops."""
+
+import ctypes
+import mmap
+import struct
+import threading
+import weakref
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from oarlock_kernels.cpu.library import Library
+from oarlock_kernels.cpu.target import LINE_WORDS, SCRATCH_BYTES
+
+Argument = Tensor | int | float | None
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+_HUGE_PAGE = 2 << 20
+
+
+def reserve(size: int, huge: bool = False) -> Tensor:
+    """Zeroed bytes that take no memory until they are touched."""
+    huge = huge and size >= _HUGE_PAGE
+    pages = mmap.mmap(-1, max(size, 1) + huge * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
+    whole = torch.frombuffer(pages, dtype=torch.uint8)
+    if not huge:
+        return whole[:size]
+    start = -whole.data_ptr() % _HUGE_PAGE
+    # Advice, which a kernel without huge pages refuses.
+    ctypes.CDLL(None).madvise(
+        ctypes.c_void_p(whole.data_ptr() + start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE
+    )
+    return whole[start : start + size]
+
+
+def _word(value: Any) -> int:
+    if value is None:
+        return 0
+    if isinstance(value, float):
+        return int.from_bytes(struct.pack("f", value), "little")
+    return value.data_ptr() if isinstance(value, Tensor) else int(value)
+
+
+class Pool:
+    """The calling thread and `threads - 1` workers, which end with this object. One thread calls at a time."""
+
+    def __init__(self, library: Library, threads: int) -> None:
+        self.threads = threads
+        self._state = reserve(8 * LINE_WORDS * (2 + threads))
+        self._scratch = reserve(SCRATCH_BYTES)
+        self._scratch_address = self._scratch.data_ptr()
+        self._arguments = (ctypes.c_int64 * 3)(self._state.data_ptr(), threads, 0)
+        self._run_tape, work, close = (
+            _Entry(library.address(name)) for name in ("run_tape", "work", "close")
+        )
+
+        def enter(entry: Any, arguments: Any, thread: int, state: Tensor, scratch: Tensor) -> None:
+            entry(arguments, thread, scratch.data_ptr())  # the arguments keep the memory alive
+
+        for thread in range(1, threads):
+            arguments = (work, self._arguments, thread, self._state, reserve(SCRATCH_BYTES))
+            threading.Thread(target=enter, args=arguments, name=f"kernels-{thread}", daemon=True).start()
+        weakref.finalize(self, enter, close, self._arguments, 0, self._state, self._scratch).atexit = False
+
+    def run(self, tape: "array[int]") -> int:
+        self._arguments[2], length = tape.buffer_info()
+        error: int = self._run_tape(self._arguments, length, self._scratch_address)
+        return error
+
+
+class Launcher:
+    def __init__(self, library: Library, threads: int) -> None:
+        self._address = library.address
+        self._pool = Pool(library, threads)
+        self.explain: Callable[[int], Exception] = OSError  # turns a kernel's error into an exception
+        self._buffers: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, for all recordings
+        self._buffer_addresses: set[int] = set()
+        self._recording: _Recording | None = None
+
+    def launch(self, kernel: str, items: int, *arguments: Argument) -> None:
+        """Runs kernel(item, scratch, *arguments) for each item. A tensor is passed as its address."""
+        words = [value if type(value) is int else _word(value) for value in arguments]
+        op = array("q", [3 + len(words), self._address(kernel), items, *words])
+        if self._recording is None:
+            self._run(op)
+            return
+        if self._recording.tape is None:
+            self._recording.tape = array("q")
+            self._recording.parts.append(partial(self._run, self._recording.tape))
+        self._recording.tape += op
+        for value in arguments:
+            if isinstance(value, Tensor) and value.untyped_storage().data_ptr() not in self._buffer_addresses:
+                self._recording.held.append(value)
+
+    def _run(self, tape: "array[int]") -> None:
+        if error := self._pool.run(tape):
+            raise self.explain(error)
+
+    def call(self, function: Callable[[], object]) -> None:
+        if self._recording is None:
+            function()
+        else:
+            self._recording.parts.append(function)
+            self._recording.tape = None
+
+    def empty(self, rows: int, columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A recording uses a buffer again once no tensor refers to it, so a step stays in the cache."""
+        size = rows * columns * dtype.itemsize
+        if self._recording is None or not size:
+            return torch.empty(rows, columns, dtype=dtype)
+        capacity = 1 << (size - 1).bit_length()
+        buffers, users = self._buffers[capacity], self._recording.users
+        buffer = next((b for b in buffers if id(b) not in users), None)
+        if buffer is None:
+            buffer = reserve(capacity).numpy()
+            buffers.append(buffer)
+            self._buffer_addresses.add(buffer.ctypes.data)
+        users[id(buffer)] = view = buffer[:size]
+        return torch.from_numpy(view).view(dtype).view(rows, columns)
+
+    def record(self, step: Callable[[], Any]) -> Callable[[], Any]:
+        recording = self._recording = _Recording()
+        try:
+            recording.result = step()
+        finally:
+            self._recording = None
+        return recording.replay
+
+
+class _Recording:
+    def __init__(self) -> None:
+        self.parts: list[Callable[[], object]] = []  # tapes, and foreign work between them
+        self.tape: array[int] | None = None  # the one being written
+        self.held: list[Tensor] = []  # what the tapes point to
+        self.users: weakref.WeakValueDictionary[int, NDArray[np.uint8]] = weakref.WeakValueDictionary()
+        self.result: Any = None
+
+    def replay(self) -> Any:
+        for part in self.parts:
+            part()
+        return self.result

@@ -1,0 +1,74 @@
+"""The kinds of processor that the kernels are compiled for, and the sizes that both sides of a launch share."""
+
+import os
+import platform
+from dataclasses import dataclass
+
+from llvmlite import binding
+
+BFLOAT16, FLOAT16, FLOAT32 = range(3)
+SEGMENT = 16  # a product's inner dimension is padded to this, and the KV cache groups this many tokens
+SCRATCH_BYTES = 16 << 20  # each thread's own; only the part that is used becomes resident
+LINE_WORDS = 16  # int64s between counters that different threads write
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    name: str
+    machine: str
+    cpu: str
+    features: tuple[str, ...] = ()
+    lanes: int = 8  # float32s in a vector; LLVM splits it where registers are narrower
+    tile_rows: int = 6  # as many as leave registers for the operands
+
+    @property
+    def panel(self) -> int:
+        """The columns of a register tile."""
+        return 2 * self.lanes
+
+    @property
+    def has_dot(self) -> bool:
+        """One instruction multiplies pairs of bfloat16s and adds them to float32s."""
+        return "avx512bf16" in self.features
+
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "movbe", "lzcnt")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+TARGETS = (  # the fastest first
+    Target("avx512bf16", "x86_64", "x86-64-v4", (*_AVX512, "avx512bf16"), lanes=16, tile_rows=12),
+    Target("avx512", "x86_64", "x86-64-v4", _AVX512, lanes=16, tile_rows=12),
+    Target("avx2", "x86_64", "x86-64-v3", _AVX2),
+    Target("sse2", "x86_64", "x86-64", tile_rows=3),
+    Target("neon", "aarch64", "generic"),
+)
+
+
+def runnable_targets() -> list[Target]:
+    features = binding.get_host_cpu_features()
+    return [
+        target
+        for target in TARGETS
+        if target.machine == platform.machine() and all(features.get(name) for name in target.features)
+    ]
+
+
+def host_target() -> Target:
+    """The fastest that this processor runs, unless OARLOCK_CPU_TARGET names another."""
+    targets = runnable_targets()
+    if not targets:
+        raise ValueError(f"The Numba kernels do not run on {platform.machine()}. Use --kernels reference.")
+    wanted = os.environ.get("OARLOCK_CPU_TARGET") or targets[0].name
+    for target in targets:
+        if target.name == wanted:
+            return target
+    names = ", ".join(target.name for target in targets)
+    raise ValueError(f"OARLOCK_CPU_TARGET is {wanted!r}, but this processor runs only {names}.")
+
+
+def target_machine(target: Target) -> binding.TargetMachine:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(f"{target.machine}-unknown-linux-gnu").create_target_machine(
+        cpu=target.cpu, features=",".join(f"+{name}" for name in target.features), reloc="pic", jit=True
+    )
