@@ -82,7 +82,7 @@ def test_slow_steps_stretch_the_stall_bound():
 def test_a_rank_that_waits_on_a_disk_for_ever_is_stalled():
     group = ready_group()
     group.rank(1).condition = "starved"
-    assert 60 < group.run_until(lambda: group.leader.epoch == 2, seconds=110)
+    assert group.run_until(lambda: group.leader.epoch == 2, seconds=110) > 60
     assert group.leader.status().last_failure.reason == "Stalled"
 
 

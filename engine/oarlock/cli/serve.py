@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from oarlock.cli.flags import Parser, add_flags, read_values
 from oarlock.cli.vllm import add_vllm_flags, check_vllm_flags
 from oarlock.config.engine import EngineConfig
@@ -18,7 +20,7 @@ from oarlock.supervisor.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-GROUPS = {
+GROUPS: dict[str, type[Struct]] = {
     "model and ranks": EngineConfig,
     "API": ServerConfig,
     "recovery": RecoveryConfig,

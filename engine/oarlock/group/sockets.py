@@ -55,8 +55,7 @@ def _create(socket_type: int) -> Socket:
 
 
 def _private_key(secret: str, role: str) -> bytes:
-    key: bytes = z85.encode(_digest(secret, role))  # type: ignore[no-untyped-call]
-    return key
+    return z85.encode(_digest(secret, role))
 
 
 def _digest(secret: str, purpose: str) -> bytes:

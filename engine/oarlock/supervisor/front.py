@@ -31,6 +31,7 @@ class ApiProcess:
         self._settings = settings
         self._leader = leader
         self._listener = listen(settings.server.host, settings.server.port, "--port")
+        self._condemned = False
         self._start()
 
     @property

@@ -66,7 +66,7 @@ class Role(ABC):
 
     def _receive(self, kind: type[T]) -> list[tuple[bytes, T]]:
         """Each with its sender's ZMQ identity, on the leader."""
-        messages = []
+        messages: list[tuple[bytes, T]] = []
         while self.socket is not None and len(messages) < _MAX_MESSAGES_A_TURN:
             try:
                 frames = self.socket.recv_multipart(zmq.NOBLOCK)

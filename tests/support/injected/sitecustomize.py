@@ -1,0 +1,106 @@
+"""Faults inside a rank. support.faults puts this folder on a server's PYTHONPATH, and arms them by files."""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+POISON = [101, 102, 103, 104, 105]  # a prompt with these tokens makes the last rank raise
+
+
+def injected_raise():
+    raise ArithmeticError("an injected fault")
+
+
+def injected_spin():
+    while True:
+        pass
+
+
+def injected_sleep():
+    time.sleep(3600)
+
+
+def injected_hold_gil():
+    """Busy, and without a beat."""
+    sum(range(1 << 60))
+
+
+def injected_segfault():
+    ctypes.CDLL(None).prctl(4, 0)  # no core file
+    ctypes.string_at(8)
+
+
+def injected_kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def injected_freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+class Injector:
+    def __init__(self, folder):
+        self.folder = folder
+        self.launch = self.record = None
+        self.ready = False
+        self.passed = 0
+
+    def reach(self, point):
+        path = self.folder / f"rank{self.launch.rank}"
+        try:
+            fault = json.loads(path.read_text())
+        except FileNotFoundError:
+            return
+        if fault["at"] != point:
+            return
+        self.passed += 1
+        if self.passed <= fault["after"]:
+            return
+        self.passed = 0
+        (self.folder / "fired").write_text(repr(time.monotonic()))
+        path.unlink()
+        if fault["action"] == "crawl":  # slow, but advancing
+            for _ in range(int(fault["seconds"] / 0.2)):
+                time.sleep(0.2)
+                self.record.advance()
+        else:
+            globals()[f"injected_{fault['action']}"]()
+
+    def install(self):
+        from oarlock.core import rank
+        from oarlock.runner.runner import Runner
+
+        run_rank, load_model, submit = rank.run_rank, rank.load_model, Runner.submit
+
+        def faulty_run_rank(launch, record, report_ready):
+            def note_ready(ready):
+                self.ready = True
+                report_ready(ready)
+
+            self.launch, self.record = launch, record
+            run_rank(launch, record, note_ready)
+
+        def faulty_load_model(*args, **kwargs):
+            self.reach("load")
+            return load_model(*args, **kwargs)
+
+        def faulty_submit(runner, plan):
+            if plan.chunks:
+                self.reach("step" if self.ready else "warm_up")
+            if self.ready and (self.folder / "pace").exists():
+                time.sleep(0.01)
+            last = self.launch.rank == self.launch.config.tensor_parallel_size - 1
+            if last and any(request.prompt == POISON for request in plan.seated.values()):
+                injected_raise()
+            submit(runner, plan)
+
+        rank.run_rank, rank.load_model, Runner.submit = faulty_run_rank, faulty_load_model, faulty_submit
+
+
+if "oarlock.core.forkserver" in sys.orig_argv:
+    _uninstalled = [Injector(Path(os.environ["INJECTED_FAULTS"]))]
+    os.register_at_fork(before=lambda: _uninstalled and _uninstalled.pop().install())
