@@ -43,13 +43,14 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         bool, Meta(description="Render templates that come in requests.")
     ] = False
     enable_auto_tool_choice: Annotated[
-        bool, Meta(description="Let the model decide when to call a tool. Needs a known tool format.")
+        bool, Meta(description="Always on: the model may decide when to call a tool.")
     ] = False
     tool_call_parser: Annotated[
-        Text | None, Meta(description="The model's tool format: hermes, llama3_json or mistral.")
+        Literal["hermes", "llama3_json", "mistral"] | None,
+        Meta(description="The model's format for tool calls. Unset: the one that its template teaches."),
     ] = None
     reasoning_parser: Annotated[
-        Text | None, Meta(description="Put thinking text in `reasoning`: qwen3 or deepseek_r1.")
+        Literal["qwen3", "deepseek_r1"] | None, Meta(description="Put thinking text in `reasoning`.")
     ] = None
 
     generation_config: Annotated[

@@ -1,0 +1,1 @@
+"""The one place where a request becomes checked, bounded values or a 4xx."""
