@@ -46,7 +46,9 @@ class Follower:
     def _compile(self, constraint: Constraint) -> LLMatcher:
         try:
             grammar = translate(constraint, self._tokenizer)
-        except (ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # the GBNF parser raises plain Exceptions
             raise _refusal(constraint.param, str(error)) from None
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         self._mask(matcher, constraint.param)
@@ -57,7 +59,18 @@ class Follower:
         if matcher.is_error():
             reason = matcher.get_error().removesuffix("<non-verbose/>").strip()
             raise _refusal(param, "no text satisfies it" if reason == "NoExtensionBias" else reason)
+        if text := self._forced_text_that_spells_a_special_token(matcher):
+            first = self._tokenizer.greedy_tokenize(text[0])[0]
+            return (1 << first).to_bytes(self._mask_bytes, "little")
         return bits[: self._mask_bytes]
+
+    def _forced_text_that_spells_a_special_token(self, matcher: LLMatcher) -> str:
+        """llguidance would allow only that token, and then reject it. So it has to be spelled out."""
+        forced = matcher.compute_ff_tokens()[:1]
+        if forced and self._tokenizer.is_special_token(forced[0]):
+            name = self._tokenizer.decode_str(forced)
+            return name if matcher.compute_ff_bytes().startswith(name.encode()) else ""
+        return ""
 
 
 def _refusal(param: str, reason: str) -> BadRequest:

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 import msgspec
-from llguidance import LLTokenizer, grammar_from
+from llguidance import LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 from msgspec import Struct
 
 from oarlock.server.grammar.constraint import Constraint
@@ -19,16 +20,13 @@ Part = dict[str, Any]
 
 
 class ForcedCalls(Struct):
-    """The source of a `tools` constraint: `start`, calls with `separator` between them, then `end`.
-
-    Each of the three is a list of texts, so that a marker can be matched as the special token it may be.
-    """
+    """The source of a `tools` constraint: `start`, calls with `separator` between them, then `end`."""
 
     schemas: dict[str, dict[str, Any]]  # of the arguments, by function
     arguments_key: str
-    start: list[str]
-    separator: list[str] | None  # None: exactly one call
-    end: list[str]
+    start: str
+    separator: str | None  # None: exactly one call
+    end: str
 
 
 class Structure(Struct):
@@ -62,14 +60,10 @@ def _parts(constraint: Constraint, tokenizer: LLTokenizer) -> list[Part]:
         case "choice":
             choices = json.loads(constraint.source)
             return [{"lark_grammar": "start: " + " | ".join(_quote(choice) for choice in choices)}]
-        case "regex" | "grammar":
-            return _split(grammar_from(constraint.kind, constraint.source))
-
-
-def _split(grammar: str) -> list[Part]:
-    return (
-        json.loads(grammar)["grammars"] if grammar.lstrip().startswith("{") else [{"lark_grammar": grammar}]
-    )
+        case "regex":  # \d and \w are ASCII, as in a JSON schema
+            return [{"lark_grammar": f"start: /{regex_to_lark(constraint.source, 'dw')}/"}]
+        case "grammar":
+            return [{"lark_grammar": any_to_lark(constraint.source)}]
 
 
 def _json_part(schema: object, whitespace_pattern: str | None = None) -> Part:
@@ -82,19 +76,15 @@ def _json_part(schema: object, whitespace_pattern: str | None = None) -> Part:
 
 
 def _forced_calls(calls: ForcedCalls, tokenizer: LLTokenizer) -> list[Part]:
-    def sequence(texts: list[str]) -> str:
-        return " ".join(_literal(text, tokenizer) for text in texts)
-
     # Each schema is a grammar of its own, so that its `$ref`s keep their root.
     parts, alternatives = [], []
     for index, (name, schema) in enumerate(calls.schemas.items()):
         parts.append({"name": f"arguments_{index}"} | _json_part(schema))
         head = f'{{"name": {_quote(name)}, "{calls.arguments_key}": '
         alternatives.append(f'{_quote(head)} @arguments_{index} "}}"')
-    more = "" if calls.separator is None else f"({sequence(calls.separator)} call)*"
-    lark = (
-        f"start: {sequence(calls.start)} call {more} {sequence(calls.end)}\ncall: {' | '.join(alternatives)}"
-    )
+    more = "" if calls.separator is None else f"({_literal(calls.separator, tokenizer)} call)*"
+    start = f"start: {_literal(calls.start, tokenizer)} call {more} {_literal(calls.end, tokenizer)}"
+    lark = f"{start}\ncall: {' | '.join(alternatives)}"
     return [{"lark_grammar": lark}, *parts]
 
 
@@ -107,8 +97,8 @@ def _tagged_text(tag: StructuralTag, tokenizer: LLTokenizer) -> list[Part]:
             raise ValueError(f"no trigger starts {structure.begin!r}")
         parts.append({"name": f"body_{index}"} | _json_part(structure.schema))
         rules.append(_text_until(f"lead_{index}", trigger, tokenizer))
-        rest, end = _quote(structure.begin.removeprefix(trigger)), _literal(structure.end, tokenizer)
-        rules.append(f"tag_{index}: lead_{index} {rest} @body_{index} {end}")
+        rest = _literal(structure.begin.removeprefix(trigger), tokenizer)
+        rules.append(f"tag_{index}: lead_{index} {rest} @body_{index} {_literal(structure.end, tokenizer)}")
     if not parts:
         raise ValueError("`structures` is empty")
     tags = " | ".join(f"tag_{index}" for index in range(len(parts)))
@@ -123,15 +113,17 @@ def _reasoning_first(is_open: bool, tokenizer: LLTokenizer) -> str:
 
 def _text_until(rule: str, marker: str, tokenizer: LLTokenizer) -> str:
     literal = _literal(marker, tokenizer)
-    return f"{rule}{'' if literal.startswith('<') else '[lazy]'}: TEXT {literal}"
+    return f"{rule}{'[lazy]' if literal == _quote(marker) else ''}: TEXT {literal}"
 
 
 def _literal(text: str, tokenizer: LLTokenizer) -> str:
-    """A special token never matches as text, so it is named by its id."""
-    ids = tokenizer.tokenize_str(text, parse_special=True)
-    if ids and tokenizer.is_special_token(ids[-1]) and tokenizer.decode_bytes(ids[-1:]) == text.encode():
-        return f"<[{ids[-1]}]>"
-    return _quote(text)
+    """A special token never matches as text, so any in `text` is named by its id."""
+    pieces = []
+    for token in tokenizer.tokenize_str(text, parse_special=True):
+        if tokenizer.is_special_token(token) and (name := tokenizer.decode_str([token])) in text:
+            before, text = text.split(name, 1)
+            pieces += [_quote(before), f"<[{token}]>"]
+    return " ".join(piece for piece in [*pieces, _quote(text)] if piece != '""')
 
 
 def _quote(text: str) -> str:

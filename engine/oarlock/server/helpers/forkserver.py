@@ -3,7 +3,6 @@
 It also holds the helpers to what they may take together, and ends when the pool's process does.
 """
 
-import ctypes
 import gc
 import os
 import select
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 import psutil
 from msgspec import msgpack
 
+from oarlock.group.children import die_with_parent
 from oarlock.server.helpers.calls import FORK, ORDER, Launch, perform
 from oarlock.server.helpers.helper import serve
 
@@ -23,9 +23,6 @@ PATROL_INTERVAL_S = 0.25
 FREE_CPU_SHARE = 0.1  # a helper may use this much of a core for ever,
 FREE_CPU_BURST_S = 0.3  # and this much more at once, before it gives way to the ranks
 GIVE_WAY_NICENESS = 10
-PR_SET_PDEATHSIG = 1
-
-_LIBC = ctypes.CDLL(None)
 
 
 @dataclass
@@ -71,9 +68,7 @@ class ForkServer:
             self._children[pid] = Child(psutil.Process(pid))
             return
         try:
-            _LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-            if os.getppid() != parent:
-                return
+            die_with_parent(parent)
             self._orders.close()
             serve(socket.socket(fileno=descriptor), self._launch.memory_bytes)
         finally:

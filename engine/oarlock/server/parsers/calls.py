@@ -21,29 +21,20 @@ class CallFormat:
     """How a family of models writes calls: JSON objects with a name and arguments, between these texts."""
 
     marker: str  # announces calls
-    start: tuple[str, ...]
-    separator: tuple[str, ...]
-    end: tuple[str, ...]
+    start: str
+    separator: str
+    end: str
     arguments_key: str = "arguments"
     may_omit_marker: bool = False  # at the start of the reply
     id_prefix: str = "call_"
     id_length: int = 24
 
 
-HERMES = CallFormat(
-    "<tool_call>",
-    start=("<tool_call>", "\n"),
-    separator=("\n", "</tool_call>", "\n", "<tool_call>", "\n"),
-    end=("\n", "</tool_call>"),
-)
-LLAMA = CallFormat(
-    "<|python_tag|>", start=(), separator=("; ",), end=(), arguments_key="parameters", may_omit_marker=True
-)
+HERMES = CallFormat("<tool_call>", "<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
+LLAMA = CallFormat("<|python_tag|>", "", "; ", "", arguments_key="parameters", may_omit_marker=True)
 # Mistral's templates refuse a history whose ids are not nine letters or digits.
-MISTRAL = CallFormat(
-    "[TOOL_CALLS]", start=("[TOOL_CALLS]", " ["), separator=(", ",), end=("]",), id_prefix="", id_length=9
-)
-PLAIN = CallFormat("<tool_call>", start=(), separator=("\n",), end=(), may_omit_marker=True)
+MISTRAL = CallFormat("[TOOL_CALLS]", "[TOOL_CALLS] [", ", ", "]", id_prefix="", id_length=9)
+PLAIN = CallFormat("<tool_call>", "", "\n", "", may_omit_marker=True)  # forced on a model that has none
 
 Reading = Generator[None, None, Any]  # yields when it needs more text
 

@@ -130,9 +130,9 @@ def _force(functions: list[Function], form: CallFormat, max_calls: int | None) -
     calls = ForcedCalls(
         schemas={function.name: _arguments_schema(function) for function in functions},
         arguments_key=form.arguments_key,
-        start=list(form.start),
-        separator=None if max_calls == 1 else list(form.separator),
-        end=list(form.end),
+        start=form.start,
+        separator=None if max_calls == 1 else form.separator,
+        end=form.end,
     )
     return Constraint("tools", to_json(calls, "tools"), "tools")
 
