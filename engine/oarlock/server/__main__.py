@@ -44,13 +44,19 @@ async def serve(launch: ApiLaunch, link: Link) -> None:
     listener = socket.socket(fileno=launch.listen_fd)
     listener.set_inheritable(False)
     drop_dead_clients(listener)
-    draining = asyncio.Event()
+    knows_state, draining = asyncio.Event(), asyncio.Event()
 
     def on_state(state: GroupState) -> None:
+        knows_state.set()
         if state.phase == "Draining":
             draining.set()
 
-    serving = asyncio.create_task(server.serve([listener]))
+    async def accept() -> None:
+        # If this process replaces another, clients wait in the listener's queue until it has the model.
+        await knows_state.wait()
+        await server.serve([listener])
+
+    serving = asyncio.create_task(accept())
     lives = [
         asyncio.create_task(frontend.follow(on_state)),
         asyncio.create_task(_drain(frontend, gate, draining)),
@@ -62,6 +68,7 @@ async def serve(launch: ApiLaunch, link: Link) -> None:
     finally:
         gate.refuses = server.should_exit = True
         frontend.close()
+        knows_state.set()
         await serving
 
 

@@ -52,7 +52,10 @@ class Admission:
         self._seeds = random.Random(config.seed)
         self._ids = itertools.count(time.time_ns())  # so that no earlier API process has used them
 
-    async def completion(self, body: CompletionBody, unset_max_tokens: int | None) -> Order:
+    async def completion(
+        self, body: CompletionBody, unset_max_tokens: int | None, image_urls: list[str] | None = None
+    ) -> Order:
+        """Only `LLM` gives images, for a prompt that has the model's image tokens in their places."""
         embeds = [body.prompt_embeds] if isinstance(body.prompt_embeds, str) else body.prompt_embeds
         texts, id_lists = ([], []) if embeds and not body.prompt else _split_prompt(body.prompt)
         _check_num_choices(len(embeds) + len(texts) + len(id_lists), body.n)
@@ -64,6 +67,8 @@ class Admission:
         ]
         prompts += await self.prompts.from_texts(texts, body, body.add_special_tokens, "prompt")
         prompts += map(Prompt, id_lists)
+        if image_urls:
+            prompts = [await self.prompts.with_images(prompt, image_urls) for prompt in prompts]
         logprobs = None if body.logprobs is False else body.logprobs
         return await self.order(body, prompts, logprobs, read_constraint(body), unset_max_tokens)
 

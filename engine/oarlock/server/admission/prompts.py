@@ -44,16 +44,18 @@ class PromptReader:
         param: str,
     ) -> Prompt:
         """`text` has EMBEDS_MARKER in the place of each of `embeds`, and the model's token for each image."""
-        if body.truncate_prompt_tokens is not None:
-            raise BadRequest("A prompt with images or embeddings cannot be cut.", "truncate_prompt_tokens")
         if embeds and (body.echo or body.prompt_logprobs is not None):
             field = "echo" if body.echo else "prompt_logprobs"
             raise BadRequest(f"`{field}` cannot be used with embeddings, which have no tokens.", field)
-        first, *others = self._bound(text, body, param).split(EMBEDS_MARKER) if embeds else [text]
-        pieces = await self._text.encode([self._bound(first, body, param)], add_special_tokens, param)
+        first, *others = [self._bound(piece, body, param) for piece in text.split(EMBEDS_MARKER)]
+        pieces = await self._text.encode([first], add_special_tokens, param)
         pieces += await self._text.encode(others, False, param)
         tokens, spans = await self._media.build_prompt(pieces, embeds, image_urls, param)
         return Prompt(tokens, None if embeds else text, spans)
+
+    async def with_images(self, prompt: Prompt, image_urls: list[str]) -> Prompt:
+        tokens, spans = await self._media.build_prompt([prompt.tokens], [], image_urls, "multi_modal_data")
+        return Prompt(tokens, prompt.text, spans)
 
     def fit(self, prompt: Prompt, body: GenerationBody, num_new_tokens: int, param: str) -> Prompt:
         """Every prompt passes through here, whatever it was made from."""
@@ -62,6 +64,10 @@ class PromptReader:
         if not prompt.tokens:
             raise BadRequest("The prompt has no tokens.", param)
         if (keep := body.truncate_prompt_tokens) is not None:
+            if prompt.spans:
+                raise BadRequest(
+                    "A prompt with images or embeddings cannot be cut.", "truncate_prompt_tokens"
+                )
             if keep == 0:
                 raise BadRequest("`truncate_prompt_tokens` must be -1 or above 0.", "truncate_prompt_tokens")
             keep = max(1, limit - num_new_tokens) if keep == -1 else keep
