@@ -29,6 +29,7 @@ from support.servers import Server, free_port, wait_for
 FAULTS = {"kill": "rank killed", "raise": "rank raises", "freeze": "rank frozen", "spin": "rank stalled"}
 BODY = {"prompt": "A river is", "max_tokens": 40, "ignore_eos": True, "temperature": 0}
 PEER_START_TIMEOUT_S = 1200
+IDLE_S = 10
 
 
 def first_token_at(url: str, process: "subprocess.Popen[bytes]") -> float:
@@ -56,7 +57,20 @@ def in_place(model: str, faults: Faults, runs: int) -> dict[str, list[float]]:
             # Tokens that were on their way at the fault prove nothing.
             _, resumed_at = max(itertools.pairwise(stream.arrivals), key=lambda pair: pair[1] - pair[0])
             times[action].append(resumed_at - faults.fired_at)
+        report_upkeep(server)
     return times
+
+
+def report_upkeep(server: Server) -> None:
+    """The supervisor does the same work whether or not requests run."""
+    pids = [server.process.pid, *(rank["pid"] for rank in server.status()["ranks"])]
+    processes = [psutil.Process(pid) for pid in pids]
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    time.sleep(IDLE_S)
+    supervisor, *ranks = (
+        (sum(p.cpu_times()[:2]) - s) / IDLE_S for p, s in zip(processes, before, strict=True)
+    )
+    print(f"At rest the supervisor uses {supervisor:.1%} of a core, and a rank at most {max(ranks):.1%}.\n")
 
 
 def recreated(model: str, faults: Faults, runs: int) -> dict[str, list[float]]:

@@ -6,10 +6,10 @@ import pytest
 
 from oarlock.cli.flags import settings_of
 from oarlock.cli.serve import GROUPS, parse_settings
-from oarlock.cli.vllm import IGNORED_OPTIONS, IGNORED_SWITCHES, LIMITED_OPTIONS, REFUSED
 from oarlock.config.errors import StartError
 from oarlock.config.logs import configure_logging
 from oarlock.config.recovery import MemberConfig
+from oarlock.config.vllm import IGNORED_OPTIONS, IGNORED_SWITCHES, LIMITED_OPTIONS, REFUSED
 
 
 def parse(line):

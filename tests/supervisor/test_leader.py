@@ -86,6 +86,17 @@ def test_a_rank_that_waits_on_a_disk_for_ever_is_stalled():
     assert group.leader.status().last_failure.reason == "Stalled"
 
 
+def test_a_rank_that_hangs_while_it_restarts_is_named():
+    group = ready_group()
+    group.load_ticks = 8
+    group.rank(0).condition = "dead"
+    group.run_until(lambda: (2, 1) in group.forked)
+    group.rank(1).condition = "stuck"
+    assert 30 < group.run_until(lambda: group.leader.epoch == 3) < 35
+    failure = group.leader.status().last_failure
+    assert (failure.rank, failure.reason) == (1, "Stalled")
+
+
 def test_a_replacement_takes_over_once_it_can_fork():
     group = ready_group()
     old = group.members[1]

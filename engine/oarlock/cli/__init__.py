@@ -1,6 +1,7 @@
 """The `oarlock` command."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -32,6 +33,8 @@ def main() -> None:
 def _run(words: Sequence[str]) -> int:
     match words:
         case ["serve", *rest]:
+            # PID 1 would lose a SIGTERM that came before the supervisor has its handler.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             from oarlock.cli.serve import serve
 
             return serve(rest)

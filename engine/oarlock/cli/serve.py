@@ -8,13 +8,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from oarlock.cli.flags import Parser, add_flags, read_values
-from oarlock.cli.vllm import add_vllm_flags, check_vllm_flags
+from oarlock.cli.flags import Parser, add_flags, add_vllm_flags, read_values
 from oarlock.config.engine import EngineConfig
 from oarlock.config.errors import StartError
 from oarlock.config.logs import configure_logging
 from oarlock.config.recovery import MemberConfig, RecoveryConfig
 from oarlock.config.server import ServerConfig
+from oarlock.config.vllm import check_vllm_flags
 from oarlock.supervisor.loop import supervise, write_termination_log
 from oarlock.supervisor.settings import Settings
 

@@ -16,6 +16,7 @@ from oarlock.group.messages import Status
 
 _REPEAT_S = 0.7  # with the tick that it waits for, under a second
 _LOOP_TIMEOUT_S = 5
+_MAX_THREADS = 256  # so that clients cannot use up the descriptors that a restart needs
 
 
 class Probes(ThreadingHTTPServer):
@@ -33,6 +34,9 @@ class Probes(ThreadingHTTPServer):
         with self.published:
             self.status, self.available, self.published_at = status, available, time.monotonic()
             self.published.notify_all()
+
+    def verify_request(self, request: object, client_address: object) -> bool:
+        return threading.active_count() < _MAX_THREADS
 
     def loop_runs(self) -> bool:
         with self.published:

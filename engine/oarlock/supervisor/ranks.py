@@ -65,7 +65,9 @@ class Rank:
             self.doomed_s += TICK_S
         elif self.record.pid:
             self._pulse.observe(self.record.num_beats, read_vitals(self.record.pid))
-            if self._pulse.lifeless_s >= self._frozen_timeout_s:
+            # While it starts, it may wait long for a GPU's driver with the GIL held.
+            lifeless_s = self._pulse.lifeless_s if self.ready else self._pulse.stopped_s
+            if lifeless_s >= self._frozen_timeout_s:
                 self._note(Fault("Frozen", f"it showed no sign of life for {self._frozen_timeout_s:g} s."))
 
     def end(self, dump_stack: bool) -> None:

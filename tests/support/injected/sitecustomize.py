@@ -42,6 +42,18 @@ def injected_freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def injected_device_assert():
+    import torch
+
+    torch.zeros(1, device="cuda")[torch.ones(1, dtype=torch.int64, device="cuda")]
+
+
+def injected_hang_device():
+    import torch
+
+    torch.cuda._sleep(1 << 42)  # clock cycles: over half an hour
+
+
 class Injector:
     def __init__(self, folder):
         self.folder = folder
@@ -101,6 +113,8 @@ class Injector:
         rank.run_rank, rank.load_model, Runner.submit = faulty_run_rank, faulty_load_model, faulty_submit
 
 
+if "oarlock.server" in sys.orig_argv:
+    signal.signal(signal.SIGUSR2, lambda *_: injected_spin())  # hangs the event loop
 if "oarlock.core.forkserver" in sys.orig_argv:
     _uninstalled = [Injector(Path(os.environ["INJECTED_FAULTS"]))]
     os.register_at_fork(before=lambda: _uninstalled and _uninstalled.pop().install())

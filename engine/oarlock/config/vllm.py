@@ -1,9 +1,7 @@
 """vLLM's flags that oarlock has no setting for: accepted where that changes no answer, and else refused."""
 
-import argparse
 from typing import Any
 
-from oarlock.cli.flags import Parser
 from oarlock.config.errors import StartError
 
 IGNORED_SWITCHES = (
@@ -69,17 +67,6 @@ REFUSED = {
     "--hf-token": "set HF_TOKEN",
     "--config": "pass the file's settings as flags",
 }
-_SHORT = {"--data-parallel-size": ["-dp"], "--pipeline-parallel-size": ["-pp"], "--quantization": ["-q"]}
-
-
-def add_vllm_flags(parser: Parser) -> None:
-    hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-    for flag in IGNORED_SWITCHES:
-        parser.add_argument(flag, dest=flag, action=argparse.BooleanOptionalAction, **hidden)
-    for flag in (*IGNORED_OPTIONS, *LIMITED_OPTIONS):
-        parser.add_argument(flag, *_SHORT.get(flag, []), dest=flag, **hidden)
-    for flag in REFUSED:
-        parser.add_argument(flag, dest=flag, nargs="*", **hidden)
 
 
 def check_vllm_flags(given: dict[str, Any]) -> list[str]:
