@@ -21,7 +21,7 @@ from oarlock.models.load import load_model
 from oarlock.models.spec import ModelSpec, read_spec
 from oarlock.runner.runner import Runner
 from oarlock.runner.sizing import affordable_blocks, fit_context
-from oarlock.runner.warm_up import warm_up
+from oarlock.runner.warm_up import run_small_steps, warm_up
 from oarlock.scheduler.ledger import Ledger
 from oarlock.scheduler.scheduler import Scheduler
 
@@ -74,6 +74,8 @@ def _start(launch: RankLaunch, spec: ModelSpec, peers: Peers, record: RankRecord
         capacity = fit_context(config, wanted, min(map(int, peers.exchange("blocks", str(num_blocks)))))
     runner = Runner(model, comm, config, capacity)
     warm_up(runner, capacity.max_model_len)
+    if device.type == "cuda":
+        run_small_steps(runner, capacity.max_model_len, config.block_size)
     if launch.capacity is None:
         if device.type == "cuda":  # after a failure the streams resume first
             runner.record_all()

@@ -25,14 +25,21 @@ def warm_up(runner: Runner, max_model_len: int) -> None:
     _run(runner, StepPlan(0, [0], {}, []))
 
 
+def run_small_steps(runner: Runner, max_model_len: int, block_size: int) -> None:
+    """A GPU has kernels for each small number of rows. None may be compiled under a request."""
+    for length in sorted({min(n, runner.token_budget, max_model_len) for n in (1, 3, 18, 34)}):
+        _prefill(runner, [length], block_size, Sampling(max_tokens=1, prompt_logprobs=0))
+        _run(runner, StepPlan(0, [0], {}, []))
+
+
 def run_largest_step(runner: Runner, max_model_len: int, block_size: int) -> None:
     """Leaves the runner's seats taken."""
     length = min(max_model_len, runner.token_budget // runner.max_decodes)
     _prefill(runner, [length] * runner.max_decodes, block_size)
 
 
-def _prefill(runner: Runner, lengths: list[int], block_size: int) -> None:
-    seated = {seat: Request(id=0, prompt=[0] * n, sampling=EVERY_RULE) for seat, n in enumerate(lengths)}
+def _prefill(runner: Runner, lengths: list[int], block_size: int, sampling: Sampling = EVERY_RULE) -> None:
+    seated = {seat: Request(id=0, prompt=[0] * n, sampling=sampling) for seat, n in enumerate(lengths)}
     chunks = [Chunk(seat, 0, n, [0] * -(-n // block_size), samples=True) for seat, n in enumerate(lengths)]
     _run(runner, StepPlan(0, [], seated, chunks))
 

@@ -108,7 +108,7 @@ def _vector_product(
     GATED: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ):
-    """`tile_product` for one token. Without tensor cores, tiles can be small enough to load the card evenly."""
+    """`tile_product` for one token. Without tensor cores, tiles can be tiny and load the card evenly."""
     columns = tl.arange(0, TILE_COLUMNS)[None, :]
     weights = weight + (rows % ROWS).to(tl.int64)[:, None] * COLUMNS + columns
     total = tl.zeros((rows.shape[0], TILE_COLUMNS), tl.float32)

@@ -1,0 +1,101 @@
+"""Whole tiny models through real ranks and the Triton back end, against transformers."""
+
+import random
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from oarlock.config.engine import EngineConfig
+from oarlock.config.errors import StartError
+from oarlock.messages.requests import Request, Sampling
+from support.checkpoints import CONFIGS, VOCAB_SIZE, auto_class
+from support.offline import Ranks, generate
+
+# The mean error of a log-probability.
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.08}
+LENGTHS = [1, 2, 15, 16, 17, 40, 130, 300]
+
+
+def requests_of(lengths, max_tokens, **sampling):
+    """They end at different steps, so the batch passes through many sizes."""
+    rng = random.Random(0)
+    return [
+        Request(
+            id=index,
+            prompt=rng.choices(range(7, VOCAB_SIZE), k=length),
+            sampling=Sampling(max_tokens=max_tokens + index, seed=index, logprobs=0, **sampling),
+        )
+        for index, length in enumerate(lengths)
+    ]
+
+
+def config_of(folder, **settings):
+    defaults = {"device": "cuda", "dtype": "float32", "num_gpu_blocks_override": 512, "max_model_len": 512}
+    return EngineConfig(model=str(folder), **defaults | {"max_num_batched_tokens": 128} | settings)
+
+
+def assert_matches_transformers(folder, requests, answers, dtype="float32"):
+    model = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    errors = []
+    for request, answer in zip(requests, answers, strict=True):
+        assert len(answer.tokens) == request.sampling.max_tokens
+        with torch.no_grad():
+            logits = model(torch.tensor([request.prompt + answer.tokens[:-1]]), use_cache=False).logits
+        logprobs = logits[0, len(request.prompt) - 1 :].log_softmax(-1)
+        expected = logprobs[range(len(answer.tokens)), answer.tokens]
+        errors += (torch.tensor([entry.logprob for entry in answer.logprobs]) - expected).abs()
+        if not request.sampling.temperature:
+            errors += logprobs.amax(-1) - expected
+    assert torch.stack(errors).mean() < TOLERANCES[dtype]
+
+
+@pytest.mark.triton
+def test_a_hybrid_model_matches_transformers_under_the_interpreter(checkpoint):
+    folder, requests = checkpoint("jamba"), requests_of([3, 9], 2)
+    config = config_of(folder, device="cpu", kernels="triton", max_num_batched_tokens=8, max_num_seqs=2)
+    assert_matches_transformers(folder, requests, generate(config, requests))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("family", CONFIGS)
+def test_a_model_matches_transformers(checkpoint, family, dtype):
+    folder, requests = checkpoint(family), requests_of(LENGTHS, 12)
+    answers = generate(config_of(folder, dtype=dtype), requests)
+    assert_matches_transformers(folder, requests, answers, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "jamba"])
+def test_graphs_give_the_tokens_of_eager_steps(checkpoint, family):
+    requests = requests_of(LENGTHS * 6, 20, temperature=1.0, top_p=0.9, repetition_penalty=1.2)
+    recorded, eager = (
+        generate(config_of(checkpoint(family), enforce_eager=flag), requests) for flag in (False, True)
+    )
+    assert [answer.tokens for answer in recorded] == [answer.tokens for answer in eager]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "jamba"])
+def test_two_ranks_share_a_card_over_gloo(checkpoint, family, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    folder, requests = checkpoint(family), requests_of(LENGTHS, 12)
+    with Ranks(config_of(folder, tensor_parallel_size=2)) as ranks:
+        assert ranks.ready.transport == "gloo"
+        assert_matches_transformers(folder, requests, ranks.generate(requests))
+
+
+@pytest.mark.gpu
+def test_a_model_too_large_for_the_card_is_a_permanent_error(checkpoint):
+    overrides = {"vocab_size": 1 << 30}
+    with pytest.raises(StartError, match="ran out of GPU memory"):
+        Ranks(config_of(checkpoint("llama"), load_format="dummy", hf_overrides=overrides))
+
+
+@pytest.mark.gpu
+def test_too_small_a_share_of_the_card_is_a_permanent_error(checkpoint):
+    with pytest.raises(StartError, match="--gpu-memory-utilization"):
+        Ranks(config_of(checkpoint("llama"), num_gpu_blocks_override=None, gpu_memory_utilization=0.001))
