@@ -5,10 +5,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.op_cases import CASES, Pair, make_batch, make_draws, make_heads
 
 from oarlock_kernels.cpu import NumbaKernels
 from oarlock_kernels.reference import allowed_probabilities
+from support.op_cases import CASES, Pair, make_batch, make_draws, make_heads
 
 CPU = torch.device("cpu")
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)

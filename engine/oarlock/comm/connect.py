@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 from oarlock.comm.collectives import Collectives, TorchCollectives, as_symptom
+from oarlock.comm.peers import Peers as Peers
+from oarlock.config.engine import EngineConfig
 from oarlock_kernels.ops import Kernels
 
 logger = logging.getLogger(__name__)
@@ -16,23 +18,7 @@ logger = logging.getLogger(__name__)
 NEVER = timedelta(days=7)
 
 
-class Peers:
-    """Lets the ranks tell each other small things while they start."""
-
-    def __init__(self, store: dist.Store, rank: int, size: int, local_address: str) -> None:
-        self.store = store
-        self.rank = rank
-        self.size = size
-        self.local_address = local_address
-
-    def exchange(self, topic: str, value: str) -> list[str]:
-        """Every rank's value, in rank order. Each topic is used once."""
-        with as_symptom():
-            self.store.set(f"{topic}/{self.rank}", value)
-            return [self.store.get(f"{topic}/{rank}").decode() for rank in range(self.size)]
-
-
-def connect(kernels: Kernels, peers: Peers) -> Collectives:
+def connect(kernels: Kernels, peers: Peers, config: EngineConfig | None = None) -> Collectives:
     if peers.size == 1:
         return Collectives(kernels)
     if kernels.device.type == "cuda":
@@ -44,6 +30,10 @@ def connect(kernels: Kernels, peers: Peers) -> Collectives:
 
             return connect_nccl(kernels, peers.store, peers.rank, peers.size, peers.local_address)
         logger.warning("Ranks share a GPU, so they use gloo, which is far slower than NCCL.")
+    elif config and config.kernels != "reference" and not config.disable_custom_all_reduce:
+        from oarlock.comm.direct import DirectCollectives
+
+        return DirectCollectives(kernels, peers, config.ranks_per_node)
     return connect_gloo(kernels, peers)
 
 

@@ -130,36 +130,23 @@ class NumbaKernels(Kernels):
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> Tensor:
         tokens = qkv.shape[0]
         _, _, block_size, _, width = cache.shape
-        shared = (
-            self._dtype,
-            qkv,
-            qkv.stride(0),
-            heads.num_query,
-            heads.num_kv,
-            heads.dim,
-            width,
-            cache,
-            block_size,
-        )
+        block_shift = block_size.bit_length() - 1
+        groups = (heads.num_query, heads.num_kv, heads.group_size, heads.group_offset)
+        shared = (self._dtype, qkv, qkv.stride(0), *groups, heads.dim, width, cache, block_shift)
         places = (batch.slots, tokens, batch.positions, batch.positions.stride(0))
         rotary = (heads.rotary.cos_sin, heads.rotary.axes) if heads.rotary else (None, None)
         norms = (heads.query_norm, heads.key_norm, float(heads.norm_eps))
-        self._launch("rotate_and_cache", tokens, *shared, *places, *rotary, *norms)
+        prefilled = (tokens - batch.num_decodes) * heads.num_kv
+        caching = self._launch("rotate_and_cache", prefilled, *shared, *places, *rotary, *norms)
 
         out = self._empty(tokens, heads.num_query * heads.dim)
         item_tokens = _ceil_div(_ATTENTION_ROWS, heads.group_size)
         prefill_items = _ceil_div(batch.max_query_len, item_tokens)
         head_items = batch.num_decodes + (batch.seats.shape[0] - batch.num_decodes) * prefill_items
-        scoring = (
-            heads.group_size,
-            heads.group_offset,
-            float(heads.scale),
-            heads.window,
-            float(heads.softcap),
-        )
+        scoring = (float(heads.scale), heads.window, float(heads.softcap))
         tables = (*_sequences(batch), batch.block_tables, batch.block_tables.stride(0))
-        items = (batch.num_decodes, head_items, prefill_items, item_tokens)
-        self._launch("attend", heads.num_kv * head_items, *shared, *scoring, *tables, *items, out)
+        items = (tokens, batch.num_decodes, head_items, prefill_items, item_tokens)
+        self._launch("attend", heads.num_kv * head_items, *shared, *scoring, *tables, *items, caching, out)
         return out
 
     def experts(

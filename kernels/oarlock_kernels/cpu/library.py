@@ -39,14 +39,18 @@ def preload() -> Library:
 
 @functools.cache
 def _load(target: Target) -> Library:
+    return Library(target, _find(target))
+
+
+def _find(target: Target) -> bytes:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "oarlock"
     for folder in (SHIPPED, cache):
         try:
-            return Library(target, build(target, folder).read_bytes())
+            return build(target, folder).read_bytes()
         except OSError:
             continue  # the code is not there, and this user cannot put it there
     with tempfile.TemporaryDirectory() as scratch:
-        return Library(target, build(target, Path(scratch)).read_bytes())
+        return build(target, Path(scratch)).read_bytes()
 
 
 def build(target: Target, folder: Path) -> Path:

@@ -8,8 +8,8 @@ import weakref
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from torch import Tensor
 from oarlock_kernels.cpu.library import Library
 from oarlock_kernels.cpu.target import LINE_WORDS, SCRATCH_BYTES
 
-Argument = Tensor | int | float | None
+Op: TypeAlias = "array[int]"  # [length, kernel, items, *arguments]; a tape is ops end to end
+Argument: TypeAlias = "Tensor | Op | int | float | None"
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _HUGE_PAGE = 2 << 20
 
@@ -39,16 +40,13 @@ def reserve(size: int, huge: bool = False) -> Tensor:
     return whole[start : start + size]
 
 
-def _word(value: Any) -> int:
-    if value is None:
-        return 0
-    if isinstance(value, float):
-        return int.from_bytes(struct.pack("f", value), "little")
-    return value.data_ptr() if isinstance(value, Tensor) else int(value)
+@lru_cache(256)
+def _float_word(value: float) -> int:
+    return int.from_bytes(struct.pack("f", value), "little")
 
 
 class Pool:
-    """The calling thread and `threads - 1` workers, which end with this object. One thread calls at a time."""
+    """The calling thread and `threads - 1` workers, which end with this object. It has one caller."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.threads = threads
@@ -68,7 +66,7 @@ class Pool:
             threading.Thread(target=enter, args=arguments, name=f"kernels-{thread}", daemon=True).start()
         weakref.finalize(self, enter, close, self._arguments, 0, self._state, self._scratch).atexit = False
 
-    def run(self, tape: "array[int]") -> int:
+    def run(self, tape: Op) -> int:
         self._arguments[2], length = tape.buffer_info()
         error: int = self._run_tape(self._arguments, length, self._scratch_address)
         return error
@@ -83,22 +81,34 @@ class Launcher:
         self._buffer_addresses: set[int] = set()
         self._recording: _Recording | None = None
 
-    def launch(self, kernel: str, items: int, *arguments: Argument) -> None:
-        """Runs kernel(item, scratch, *arguments) for each item. A tensor is passed as its address."""
-        words = [value if type(value) is int else _word(value) for value in arguments]
-        op = array("q", [3 + len(words), self._address(kernel), items, *words])
-        if self._recording is None:
-            self._run(op)
-            return
-        if self._recording.tape is None:
-            self._recording.tape = array("q")
-            self._recording.parts.append(partial(self._run, self._recording.tape))
-        self._recording.tape += op
+    def launch(self, kernel: str, items: int, *arguments: Argument) -> Op:
+        """Runs kernel(item, scratch, *arguments) for each item. Tensors and ops are passed by address."""
+        words, recording = [3 + len(arguments), self._address(kernel), items], self._recording
         for value in arguments:
-            if isinstance(value, Tensor) and value.untyped_storage().data_ptr() not in self._buffer_addresses:
-                self._recording.held.append(value)
+            if isinstance(value, int):
+                words.append(value)
+            elif value is None or isinstance(value, float):
+                words.append(_float_word(value or 0.0))
+            else:
+                words.append(value.buffer_info()[0] if isinstance(value, array) else value.data_ptr())
+                if recording and not self._is_shared(value, words[-1]):
+                    recording.held.append(value)
+        op = array("q", words)
+        if recording is None:
+            self.run(op)
+            return op
+        if recording.tape is None:
+            recording.tape = array("q")
+            recording.parts.append(partial(self.run, recording.tape))
+        recording.tape += op
+        return op
 
-    def _run(self, tape: "array[int]") -> None:
+    def _is_shared(self, value: "Tensor | Op", address: int) -> bool:
+        if isinstance(value, Tensor) and (offset := value.storage_offset()):
+            address -= int(offset) * value.element_size()
+        return address in self._buffer_addresses
+
+    def run(self, tape: Op) -> None:
         if error := self._pool.run(tape):
             raise self.explain(error)
 
@@ -136,7 +146,7 @@ class Launcher:
 class _Recording:
     def __init__(self) -> None:
         self.parts: list[Callable[[], object]] = []  # tapes, and foreign work between them
-        self.tape: array[int] | None = None  # the one being written
+        self.tape: Op | None = None  # the one being written
         self.held: list[Tensor] = []  # what the tapes point to
         self.users: weakref.WeakValueDictionary[int, NDArray[np.uint8]] = weakref.WeakValueDictionary()
         self.result: Any = None

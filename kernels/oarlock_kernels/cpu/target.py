@@ -1,4 +1,4 @@
-"""The kinds of processor that the kernels are compiled for, and the sizes that both sides of a launch share."""
+"""The kinds of processor that the kernels are compiled for, and sizes that Python and they both rely on."""
 
 import os
 import platform
@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from llvmlite import binding
 
 BFLOAT16, FLOAT16, FLOAT32 = range(3)
+SUM, GATHER, BROADCAST = range(3)
 SEGMENT = 16  # a product's inner dimension is padded to this, and the KV cache groups this many tokens
 SCRATCH_BYTES = 16 << 20  # each thread's own; only the part that is used becomes resident
 LINE_WORDS = 16  # int64s between counters that different threads write
+SLOT_BYTES = 256 << 10  # what a rank offers the others at a time
+MAILBOX_BYTES = 8 * LINE_WORDS + 2 * SLOT_BYTES
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from oarlock_kernels.cpu.native import TARGET, machine
 from oarlock_kernels.cpu.native.language import F32, I32, I64, KERNELS
 from oarlock_kernels.cpu.target import target_machine
 
-_MODULES = ("pool", "rows", "matmul", "attention", "experts", "recurrent", "sampling", "exchange")
+_MODULES = ("pool", "rows", "matmul", "cache", "attention", "experts", "recurrent", "sampling", "exchange")
 
 
 def _define_entry(module: Any, name: str, compiled: Any) -> None:
@@ -59,7 +59,7 @@ def link() -> Any:
 def optimize(module: Any, processor: Any) -> None:
     module.triple, module.data_layout = processor.triple, str(processor.target_data)
     options = binding.create_pipeline_tuning_options(speed_level=2)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    options.loop_vectorization = options.slp_vectorization = False
     passes = binding.create_pass_builder(processor, options)
     passes.getModulePassManager().run(module, passes)
     module.verify()

@@ -1,7 +1,4 @@
-"""Paged attention. The cache is [block, KV head, block_size / SEGMENT, 2, SEGMENT * width].
-
-So a page holds SEGMENT tokens of one head: their keys as the `b` of `machine.tile` with k over the head's
-dimensions, then their values as a `b` with k over the tokens. `width` is the head's size, padded to panels.
+"""Attention over the pages that `cache` writes.
 
 The softmax is folded in over spans of keys at fixed positions, and a masked key adds an exact zero, so
 a query's result does not depend on which other queries share its tile.
@@ -10,34 +7,29 @@ a query's result does not depend on which other queries share its tile.
 import math
 
 from oarlock_kernels.cpu.native import LANES, PANEL, TILE_ROWS
+from oarlock_kernels.cpu.native.cache import page_index
 from oarlock_kernels.cpu.native.language import (
     Bytes,
     Floats,
     Ints,
     Words,
-    address,
-    ceil_div,
     floats,
-    halves,
-    ints,
     jit,
     kernel,
     least,
     most,
-    prefetch,
     raw,
+    run_item,
     words,
 )
 from oarlock_kernels.cpu.native.layout import (
     operand_bytes,
     pack_operand,
-    store_as,
     store_operand,
     weight_bytes,
     weight_index,
 )
 from oarlock_kernels.cpu.native.machine import tile
-from oarlock_kernels.cpu.native.rows import normalize
 from oarlock_kernels.cpu.native.vectors import (
     LOG2_E,
     exp,
@@ -47,89 +39,16 @@ from oarlock_kernels.cpu.native.vectors import (
     lane_max,
     lane_sum,
     load,
-    load_some,
     maximum,
     splat,
     store,
     store_some,
 )
-from oarlock_kernels.cpu.target import BFLOAT16, FLOAT32, SEGMENT
+from oarlock_kernels.cpu.target import SEGMENT
 
 _SPAN = 256
 _SCORES_STRIDE = _SPAN + 16  # keeps the rows in different sets of the L1 cache
 _LOWEST = -3e38
-
-
-@jit
-def _scatter(dtype: int, source: Floats, size: int, width: int, spare: Bytes, to: Bytes, by_k: bool) -> None:
-    """Writes one token's key (`by_k`) or value into a page, with zeros from `size` on."""
-    for i in range(0, width, LANES):
-        store_as(dtype, spare + i * weight_bytes(dtype), load_some(source + i, size - i))
-    stride = SEGMENT if by_k else 2 if dtype == BFLOAT16 else 1
-    if dtype == FLOAT32 or (dtype == BFLOAT16 and by_k):
-        for i in range(width * weight_bytes(dtype) // 4):
-            ints(to)[i * stride] = ints(spare)[i]
-    else:
-        for i in range(width):
-            halves(to)[i * stride] = halves(spare)[i]
-
-
-@kernel
-def rotate_and_cache(
-    token: int,
-    scratch: Words,
-    dtype: int,
-    qkv: Floats,
-    qkv_stride: int,
-    num_query: int,
-    num_kv: int,
-    dim: int,
-    width: int,
-    cache: Bytes,
-    block_size: int,
-    slots: Ints,
-    num_tokens: int,
-    positions: Ints,
-    positions_stride: int,
-    cos_sin: Floats,  # or null, as may be the norms
-    axes: Ints,
-    query_norm: Floats,
-    key_norm: Floats,
-    eps: float,
-) -> None:
-    row = qkv + token * qkv_stride
-    half = dim // 2
-    angles = floats(scratch + 8)
-    if address(cos_sin):
-        for i in range(half):
-            entry = cos_sin + (positions[axes[i] * positions_stride + token] * dim + i)
-            angles[i], angles[half + i] = entry[0], entry[half]
-    for head in range(num_query + num_kv):
-        x = row + head * dim
-        norm = query_norm if head < num_query else key_norm
-        if address(norm):
-            normalize(x, norm, eps, x, dim)
-        for i in range(0, half if address(cos_sin) else 0, LANES):
-            cos, sin = load(angles + i), load(angles + (half + i))
-            low, high = load_some(x + i, half - i), load_some(x + (half + i), half - i)
-            store_some(x + i, low * cos - high * sin, half - i)
-            store_some(x + (half + i), high * cos + low * sin, half - i)
-
-    slot = slots[token]
-    place = slot % SEGMENT
-    # `attend` multiplies whole pages of values. So when a page is begun, its sequence's last token in
-    # this step clears the rest: a weight of zero would not hide a NaN.
-    begun = token >= place and slots[token - place] == slot - place
-    is_last = token + 1 == num_tokens or slots[token + 1] != slot + 1
-    size, spare = weight_bytes(dtype), raw(angles)
-    for head in range(num_kv):
-        page = (slot // block_size * num_kv + head) * block_size + slot % block_size - place
-        keys = cache + 2 * page * width * size
-        key = row + (num_query + head) * dim
-        _scatter(dtype, key, dim, width, spare, keys + weight_index(dtype, 0, place, SEGMENT) * size, True)
-        for later in range(place, SEGMENT if begun and is_last else place + 1):
-            to = keys + (SEGMENT * width + weight_index(dtype, later, 0, width)) * size
-            _scatter(dtype, key + num_kv * dim, dim if later == place else 0, width, spare, to, False)
 
 
 @jit
@@ -175,44 +94,6 @@ def _fold_scores(
     store(state + (width + LANES), top)
 
 
-@jit
-def _score(
-    dtype: int,
-    rows: int,
-    queries: Bytes,
-    width: int,
-    cache: Bytes,
-    pages: Words,
-    start: int,
-    stop: int,
-    cold: bool,
-    scores: Floats,
-) -> None:
-    size = weight_bytes(dtype)
-    for key in range(start, stop, PANEL):
-        page = pages + key // SEGMENT
-        for later in range(PANEL // SEGMENT if cold else 0):
-            for line in range(0, 2 * SEGMENT * width * size, 64):
-                prefetch(cache + (page[PANEL // SEGMENT + later] + line))
-        second = page[1] - page[0] if LANES == SEGMENT else weight_index(dtype, 0, LANES, SEGMENT) * size
-        keys, step, to = cache + page[0], 2 * SEGMENT * size, scores + key
-        tile(
-            dtype,
-            rows,
-            width // SEGMENT,
-            queries,
-            keys,
-            second,
-            step,
-            words(0),
-            keys,
-            0,
-            to,
-            _SCORES_STRIDE,
-            False,
-        )
-
-
 @kernel
 def attend(
     item: int,
@@ -222,12 +103,12 @@ def attend(
     qkv_stride: int,
     num_query: int,
     num_kv: int,
+    group_size: int,
+    group_offset: int,
     dim: int,
     width: int,
     cache: Bytes,
-    block_size: int,
-    group_size: int,
-    group_offset: int,
+    block_shift: int,
     scale: float,
     window: int,
     softcap: float,
@@ -236,10 +117,12 @@ def attend(
     seats: Ints,
     block_tables: Ints,
     tables_stride: int,
+    num_tokens: int,
     num_decodes: int,
     head_items: int,
     prefill_items: int,
     item_tokens: int,
+    rotate_and_cache: Words,  # that op, whose decodes are left to this one
     out: Floats,
 ) -> None:
     """An item is up to `item_tokens` of one sequence, for the query heads of one KV head."""
@@ -254,12 +137,14 @@ def attend(
     heads = least((kv_head + 1) * group_size - group_offset, num_query) - head
     if tokens <= 0 or heads <= 0:
         return
+    if sequence < num_decodes:  # its page is prefetched by now, and nothing else in the step reads it
+        run_item(rotate_and_cache, (num_tokens - 1 - token) * num_kv + kv_head, scratch)
     table = block_tables + seats[sequence] * tables_stride
     window = window if window else position + tokens
     rows, size, state_size = tokens * heads, weight_bytes(dtype), width + 2 * LANES
 
     pages = scratch + 8
-    scores = floats(pages + 2 * _SPAN // SEGMENT)
+    scores = floats(pages + 4 * _SPAN // SEGMENT)
     weights = raw(scores + TILE_ROWS * _SCORES_STRIDE)
     states = floats(weights + operand_bytes(dtype, _SPAN))
     queries = raw(states + rows * state_size)
@@ -270,42 +155,75 @@ def attend(
         for i in range(0, state_size, LANES):
             store(states + (row * state_size + i), _LOWEST if i > width else 0.0)
 
+    page_bytes, half_page = 2 * SEGMENT * width * size, SEGMENT * width * size
     first_key, last_key = most(position + 1 - window, 0), position + tokens - 1
     for span in range(first_key & -_SPAN, last_key + 1, _SPAN):
-        for i in range((_SPAN + 2 * PANEL) // SEGMENT):
-            key = least(most(span + i * SEGMENT, first_key), last_key) & -SEGMENT
-            page = (table[key // block_size] * num_kv + kv_head) * block_size + (key & (block_size - 1))
-            pages[i] = 2 * page * width * size
+        # While it reads keys, a tile prefetches their values. While it reads values, it prefetches the
+        # keys that this thread needs next: the next span's, or else the next decode's.
+        next_table, next_head, next_span, next_last = table, kv_head, span + _SPAN, last_key
+        if next_span > last_key and sequence < num_decodes:
+            following = (sequence + 1) % num_decodes
+            next_table, next_head = (
+                block_tables + seats[following] * tables_stride,
+                kv_head + (following == 0),
+            )
+            next_span, next_last = 0, context_lens[following] - 1
+        for i in range(_SPAN // SEGMENT + 1):
+            key = least(most(span + i * SEGMENT, first_key), last_key)
+            pages[2 * i] = (
+                page_index(table[key >> block_shift], key, block_shift, kv_head, num_kv) * page_bytes
+            )
+            key = least(next_span + i * SEGMENT, next_last)
+            pages[2 * i + 1] = (
+                page_index(next_table[key >> block_shift], key, block_shift, next_head, num_kv) * page_bytes
+            )
+
         for top in range(0, rows, TILE_ROWS):
             count = least(TILE_ROWS, rows - top)
             start = most(position + top // heads + 1 - window - span, 0) & -SEGMENT
             stop = least((position + (top + count - 1) // heads - span + SEGMENT) & -SEGMENT, _SPAN)
             if start >= stop:
                 continue
-            tile_queries = queries + top // TILE_ROWS * operand_bytes(dtype, width)
-            _score(dtype, count, tile_queries, width, cache, pages, start, stop, top == 0, scores)
+            a = queries + top // TILE_ROWS * operand_bytes(dtype, width)
+            second, step = weight_index(dtype, 0, LANES, PANEL) * size, 2 * SEGMENT * size
+            for key in range(start, stop, PANEL):
+                page = pages + 2 * key // SEGMENT
+                keys, apart = cache + page[0], page[2] - page[0] if LANES == SEGMENT else second
+                tile(
+                    dtype,
+                    count,
+                    width // SEGMENT,
+                    a,
+                    keys,
+                    apart,
+                    step,
+                    words(0),
+                    keys + half_page,
+                    step,
+                    scores + key,
+                    _SCORES_STRIDE,
+                    False,
+                )
             for row in range(count):
                 end = position + (top + row) // heads + 1 - span
                 own, state = scores + row * _SCORES_STRIDE, states + (top + row) * state_size
                 _fold_scores(
                     dtype, own, start, stop, end - window, end, scale, softcap, weights, row, state, width
                 )
-            second, step = weight_index(dtype, 0, LANES, width) * size, 2 * width * size
-            segments, seen = (stop - start) // SEGMENT, pages + start // SEGMENT
+            segments, seen, step = (stop - start) // SEGMENT, pages + 2 * start // SEGMENT, 2 * PANEL * size
             for i in range(0, width, PANEL):
-                values = cache + (SEGMENT * width + weight_index(dtype, 0, i, width)) * size
-                sums = states + (top * state_size + i)
+                keys, sums = cache + i * SEGMENT * size, states + (top * state_size + i)
                 tile(
                     dtype,
                     count,
                     segments,
                     weights,
-                    values,
+                    keys + half_page,
                     second,
                     step,
                     seen,
-                    weights,
-                    0,
+                    keys,
+                    step,
                     sums,
                     state_size,
                     True,

@@ -1,4 +1,4 @@
-"""Routing for a mixture of experts. A pair is a token and one of its experts; `matmul` runs them by expert."""
+"""Routing for a mixture of experts. A pair is a token and one of its experts; `matmul` runs the pairs."""
 
 import math
 

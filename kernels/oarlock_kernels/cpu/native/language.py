@@ -164,11 +164,6 @@ def compare_and_swap(builder: Any, word: Any, expected: Any, value: Any) -> Any:
     return builder.extract_value(builder.cmpxchg(word, expected, value, "seq_cst"), 1)
 
 
-@instruction(None, Bytes)
-def prefetch(builder: Any, pointer: Any) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
-
-
 @instruction(None, Bytes, Bytes, int)
 def copy_bytes(builder: Any, to: Any, source: Any, size: Any) -> None:
     cgutils.raw_memcpy(builder, to, source, size, 1)

@@ -15,7 +15,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from oarlock_kernels.cpu.native import HAS_DOT, LANES, PANEL, TARGET, TILE_ROWS
+from oarlock_kernels.cpu.native import HAS_DOT, LANES, TARGET, TILE_ROWS
 from oarlock_kernels.cpu.native.language import (
     F32,
     I8,
@@ -52,8 +52,8 @@ def _forward(name: str, result: Any = _VOID) -> Callable[..., Any]:
 
 # tile(dtype, rows, segments, a, b, second, step, pages, ahead, ahead_step, c, c_stride, accumulate)
 #   second: bytes from b's first LANES columns to its others.    step: bytes from k to k + 2.
-#   pages: null, or for each segment the bytes from `b` to its start.
-#   ahead: memory to prefetch, `ahead_step` bytes further for each cache line of b that is read.
+#   ahead, ahead_step: memory to prefetch meanwhile, in the same pattern as `b` and `step`.
+#   pages: null, or for each segment the bytes from `b` to its start, and likewise from `ahead`.
 tile = instruction(None, int, int, int, Bytes, Bytes, int, int, Words, Bytes, int, Floats, int, bool)(
     _forward("tile")
 )
@@ -140,11 +140,17 @@ def _emit_tile(builder: Any, dtype: int, rows: int, *arguments: Any) -> None:
 
     with cgutils.for_range(builder, segments) as segment:
         with builder.if_then(cgutils.is_not_null(builder, pages)):
-            builder.store(builder.gep(b, [_load(builder, pages, I64, segment.index)]), b_cursor)
+            entry = builder.gep(pages, [builder.shl(segment.index, I64(1))])
+            builder.store(builder.gep(b, [_load(builder, entry, I64)]), b_cursor)
+            builder.store(builder.gep(ahead, [_load(builder, entry, I64, 1)]), ahead_cursor)
         a_segment = builder.gep(a, [builder.mul(segment.index, I64(TILE_ROWS * SEGMENT * a_size))])
         with cgutils.for_range(builder, I64(SEGMENT // 2)) as pair:
-            for _ in range(PANEL * (8 if dtype == FLOAT32 else 4) // 64):
-                line = advance(ahead_cursor, ahead_step)
+            lines = [advance(ahead_cursor, ahead_step)]
+            if LANES == 16:
+                lines.append(builder.gep(lines[0], [second]))
+            if dtype == FLOAT32 or (dtype == FLOAT16 and LANES == 16):
+                lines += [builder.gep(line, [builder.lshr(step, I64(1))]) for line in lines]
+            for line in lines:
                 call(builder, "llvm.prefetch.p0", _VOID, line, I32(0), I32(3), I32(1))
             a_pair = builder.gep(a_segment, [builder.mul(pair.index, I64(2 * a_size))])
             b_pair = advance(b_cursor, step)

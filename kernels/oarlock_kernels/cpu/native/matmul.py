@@ -69,10 +69,10 @@ def matmul(
     second = weight_index(dtype, 0, LANES, PANEL) * weight_bytes(dtype)
     # Several tiles share the fetching of the next panel, so that memory is busy all the while.
     ahead = b + (panel_bytes if tiles > 1 else _PREFETCH_BYTES)
-    ahead_step = ceil_div(64, tiles)
+    ahead_step = ceil_div(step, tiles)
     for index in range(tiles):
         count = least(tile_rows, rows - index * tile_rows)
-        share = ahead + index * ahead_step * (panel_bytes >> 6)
+        share = ahead + index * ahead_step * segments * SEGMENT // 2
         operand = a + index * a_bytes
         tile(
             dtype, count, segments, operand, b, second, step, words(0), share, ahead_step, sums, PANEL, False

@@ -19,7 +19,7 @@ from oarlock_kernels.cpu.native.language import (
     syscall,
     words,
 )
-from oarlock_kernels.cpu.native.signals import SYS_YIELD, post, sleep_until, spin_until
+from oarlock_kernels.cpu.native.signals import SYS_YIELD, post, spin_until, wait_until
 from oarlock_kernels.cpu.target import LINE_WORDS
 
 # The pool's words. The first two are the signal that counts the tickets offered.
@@ -59,7 +59,7 @@ def run_tape(length: int, scratch: Words, pool: Words, threads: int, tape: Words
     while at < length:
         op = tape + at
         at += op[0]
-        if op[2] == 1 or threads == 1:
+        if op[2] <= 1 or threads == 1:
             scratch[0] = -1
             for item in range(op[2]):
                 error: int = run_item(op, item, scratch)
@@ -71,8 +71,7 @@ def run_tape(length: int, scratch: Words, pool: Words, threads: int, tape: Words
         atomic_store(pool + _FIRST_TICKET, first)
         post(pool, op[2])
         _take_part(0, scratch, pool, threads, first, first + op[2])
-        while not spin_until(pool + _DONE, first + op[2], _CALLER_SPINS):
-            sleep_until(pool + _DONE, first + op[2], 0)
+        wait_until(pool + _DONE, first + op[2], _CALLER_SPINS)
     return 0
 
 
@@ -80,13 +79,11 @@ def run_tape(length: int, scratch: Words, pool: Words, threads: int, tape: Words
 def work(thread: int, scratch: Words, pool: Words, threads: int) -> None:
     end = 0
     while True:
-        rounds = 0
-        while not spin_until(pool, end + 1, _WORKER_SPINS):
-            rounds += 1
-            if rounds < _WORKER_ROUNDS:
-                syscall(SYS_YIELD, 0, 0, 0, 0)
-            else:
-                sleep_until(pool, end + 1, 0)
+        for _ in range(_WORKER_ROUNDS):
+            if spin_until(pool, end + 1, _WORKER_SPINS):
+                break
+            syscall(SYS_YIELD, 0, 0, 0, 0)
+        wait_until(pool, end + 1, 0)
         end = atomic_load(pool)
         first = atomic_load(pool + _FIRST_TICKET)  # if it is a later op's, it is at least `end`
         if atomic_load(pool + _CLOSED):

@@ -16,9 +16,9 @@ from oarlock_kernels.cpu.native.language import (
     syscall,
 )
 
-SYS_FUTEX, SYS_YIELD, SYS_SEND, SYS_RECEIVE, SYS_POLL, SYS_KILL = {
-    "x86_64": (202, 24, 44, 45, 271, 62),
-    "aarch64": (98, 124, 206, 207, 73, 129),
+SYS_FUTEX, SYS_YIELD, SYS_SEND, SYS_RECEIVE, SYS_POLL = {
+    "x86_64": (202, 24, 44, 45, 271),
+    "aarch64": (98, 124, 206, 207, 73),
 }[TARGET.machine]
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _EVERYONE = 2**31 - 1
@@ -44,9 +44,8 @@ def spin_until(signal: Words, count: int, spins: int) -> bool:
 
 
 @jit
-def sleep_until(signal: Words, count: int, timeout: int) -> bool:
-    """Sleeps once, and may wake early. `timeout` is the address of a timespec, or 0."""
-    futex = atomic_or(signal + 1, 1) | 1
-    if atomic_load(signal) < count:
-        syscall(SYS_FUTEX, address(signal + 1), _FUTEX_WAIT, futex & 0xFFFFFFFF, timeout)
-    return bool(atomic_load(signal) >= count)
+def wait_until(signal: Words, count: int, spins: int) -> None:
+    while not spin_until(signal, count, spins):
+        futex = atomic_or(signal + 1, 1) | 1
+        if atomic_load(signal) < count:
+            syscall(SYS_FUTEX, address(signal + 1), _FUTEX_WAIT, futex & 0xFFFFFFFF, 0)
