@@ -63,4 +63,5 @@ def plain(fields: dict[str, Any]) -> dict[str, Any]:
         return value.tolist()
 
     builtins: dict[str, Any] = msgspec.to_builtins(fields, enc_hook=to_list, str_keys=True)
+    msgspec.json.encode(builtins)  # raises a ValueError for text that is not Unicode
     return builtins

@@ -28,7 +28,7 @@ async def completion_order(admission: Admission, prompt: PromptType, fields: dic
     if "prompt_embeds" in given:
         if image_urls:
             raise BadRequest("`prompt_embeds` has no place for the images of `multi_modal_data`.", "prompt")
-        own = {"prompt_embeds": embeds_payload(given["prompt_embeds"])}
+        own: dict[str, Any] = {"prompt_embeds": embeds_payload(given["prompt_embeds"])}
     else:
         own = {"prompt": given.get("prompt_token_ids", given.get("prompt"))}
     own = plain(own | {"cache_salt": given.get("cache_salt")})

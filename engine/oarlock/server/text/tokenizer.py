@@ -63,6 +63,10 @@ class Tokenizer:
         text: str = self.backend.decode(ids, skip_special_tokens=False)
         return text
 
+    def names(self, ids: list[int]) -> list[str]:
+        """The tokens as the vocabulary spells them."""
+        return [self.backend.id_to_token(id) or "" for id in ids]
+
     def token_bytes(self, id: int) -> bytes:
         """What the token adds to a text that has begun. It may be part of a character."""
         if (found := self._bytes.get(id)) is None:

@@ -25,7 +25,7 @@ def _decode(ids: list[int]) -> str:
 
 
 def _names(ids: list[int]) -> list[str]:
-    return list(map(_helpers_tokenizer.backend.id_to_token, ids))
+    return _helpers_tokenizer.names(ids)
 
 
 def _render(conversation_json: bytes) -> str:
@@ -50,9 +50,8 @@ class TextWork:
         return await self._helpers.run(_decode, ids, deadline_s=TEXT_DEADLINE_S, param=param)
 
     async def names(self, ids: list[int], param: str) -> list[str]:
-        """The tokens as the vocabulary spells them."""
         if len(ids) <= INLINE_CHARS:
-            return list(map(self.tokenizer.backend.id_to_token, ids))
+            return self.tokenizer.names(ids)
         return await self._helpers.run(_names, ids, deadline_s=TEXT_DEADLINE_S, param=param)
 
     async def render(self, conversation: Conversation, steered_by_client: bool) -> str:
