@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from oarlock.config.engine import EngineConfig
 from oarlock.config.errors import StartError
 from oarlock.messages.requests import Request, Sampling
-from support.checkpoints import CONFIGS, VOCAB_SIZE, auto_class
+from support.checkpoints import CONFIGS, VOCAB_SIZE, auto_class, tiny_checkpoint
 from support.offline import Ranks, generate
 
 # The mean error of a log-probability.
@@ -35,15 +35,18 @@ def config_of(folder, **settings):
     return EngineConfig(model=str(folder), **defaults | {"max_num_batched_tokens": 128} | settings)
 
 
-def assert_matches_transformers(folder, requests, answers, dtype="float32"):
-    model = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+def assert_matches_transformers(folder, requests, answers, dtype="float32", device="cpu"):
+    model = (
+        auto_class(AutoConfig.from_pretrained(folder))
+        .from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+        .to(device)
     )
     errors = []
     for request, answer in zip(requests, answers, strict=True):
         assert len(answer.tokens) == request.sampling.max_tokens
         with torch.no_grad():
-            logits = model(torch.tensor([request.prompt + answer.tokens[:-1]]), use_cache=False).logits
+            ids = torch.tensor([request.prompt + answer.tokens[:-1]], device=device)
+            logits = model(ids, use_cache=False).logits.cpu()
         logprobs = logits[0, len(request.prompt) - 1 :].log_softmax(-1)
         expected = logprobs[range(len(answer.tokens)), answer.tokens]
         errors += (torch.tensor([entry.logprob for entry in answer.logprobs]) - expected).abs()
@@ -66,6 +69,20 @@ def test_a_model_matches_transformers(checkpoint, family, dtype):
     folder, requests = checkpoint(family), requests_of(LENGTHS, 12)
     answers = generate(config_of(folder, dtype=dtype), requests)
     assert_matches_transformers(folder, requests, answers, dtype)
+
+
+@pytest.mark.gpu
+def test_layers_of_full_width_match_transformers(tmp_path):
+    shape = {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    }
+    folder = tiny_checkpoint("llama", tmp_path, tie_word_embeddings=False, **shape)
+    requests = requests_of([1900, 700, *LENGTHS * 5], 4)
+    config = config_of(folder, dtype="bfloat16", max_model_len=2048, max_num_batched_tokens=1024)
+    assert_matches_transformers(folder, requests, generate(config, requests), "bfloat16", "cuda")
 
 
 @pytest.mark.gpu

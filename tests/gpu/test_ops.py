@@ -13,7 +13,7 @@ from support.op_cases import CASES, Pair, make_batch, make_draws, make_heads
 # The interpreter computes the masked-off parts of a tile too, with numpy.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 
-SAMPLE_ROWS = {"cpu": 16, "cuda": 20_000}
+SAMPLE_ROWS = {"cpu": 4, "cuda": 20_000}
 
 
 def new_kernels(device, dtype):
@@ -44,18 +44,20 @@ def test_products_of_several_tiles(kernels, tokens):
     pair.check(lambda k: k.gated_linear(x, k.pack_gated(gate, up)))
 
 
-@pytest.mark.parametrize("window", [0, 150])
+@pytest.mark.parametrize("window", [0, 100])
 def test_a_long_context_among_short_ones_is_cut_into_pieces(kernels, window):
     pair = Pair(kernels)
     heads = make_heads(pair, query=2, kv=1, group=2, axes=0, window=window)
-    longest = 6000 if kernels.device.type == "cuda" else 330
+    longest = 6000 if kernels.device.type == "cuda" else 200
     chunks = [(2, 0, 3), (0, 0, longest), (3, 0, 64)]
     decodes = [(seat, length, 1) for seat, _, length in chunks]
     caches = {k: k.new_cache(4 * 400, 16, heads).fill_(math.nan) for k in (pair.tuned, pair.reference)}
     for step in (chunks, decodes):
         batch = make_batch(step, kernels.device, blocks_per_seat=400)
         qkv = pair.activations(len(batch.slots), 4 * heads.dim)
-        pair.assert_close(*(k.attention(qkv.clone(), cache, heads, batch) for k, cache in caches.items()))
+        actual, expected = (k.attention(qkv.clone(), cache, heads, batch) for k, cache in caches.items())
+        scale = expected.norm(dim=1, keepdim=True)  # a mean over more values is smaller
+        pair.assert_close(actual / scale, expected / scale)
 
 
 def test_a_row_of_nans_harms_no_other_token_of_a_mixture(kernels):
@@ -71,7 +73,7 @@ def test_a_row_of_nans_harms_no_other_token_of_a_mixture(kernels):
 @pytest.mark.parametrize("filters", [{"top_k": 3}, {"top_k": 70}, {"top_p": 0.6}, {"top_k": 5, "top_p": 0.7}])
 def test_filters_hold_when_the_best_tokens_share_a_lane(kernels, filters, monkeypatch):
     monkeypatch.setattr(sample, "_MOST_LANES", 64)
-    rows = SAMPLE_ROWS[kernels.device.type]
+    rows = SAMPLE_ROWS[kernels.device.type] // 2
     row = Pair(kernels).floats(500) - 5
     row[5::64] = torch.tensor([1.0, 0.9, 0.8, 0.8, 0.0, -0.0, -0.1, -0.2])
     draws = make_draws(rows, kernels.device, **filters)

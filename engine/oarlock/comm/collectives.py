@@ -21,6 +21,8 @@ def as_symptom() -> Iterator[None]:
     except (torch.AcceleratorError, torch.OutOfMemoryError):
         raise  # this rank's own device failed
     except RuntimeError as error:
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().query()  # raises that, if the library has put it in its own words
         raise CollectiveError(str(error)) from error
 
 

@@ -18,7 +18,7 @@ from oarlock.models.interface import Model
 from oarlock.runner.inputs import Inputs
 from oarlock.runner.logprobs import Scores
 from oarlock.runner.sampler import Sampler
-from oarlock.runner.transfer import download, upload
+from oarlock.runner.transfer import download, give_back, take_borrowed, upload
 from oarlock_kernels.ops import Batch
 
 SCORED_ROWS = 128  # a prompt's logits are made this many rows at a time, to bound their memory
@@ -31,6 +31,7 @@ class Submitted:
     scores: list[tuple[list[int], Scores]] = field(default_factory=list)
     prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)
     done: torch.cuda.Event | None = None
+    buffers: list[Tensor] = field(default_factory=list)
 
 
 class Runner:
@@ -85,6 +86,7 @@ class Runner:
         if self._device.type == "cuda":
             step.done = torch.cuda.Event(blocking=True)  # sleeps, where the default spins
             step.done.record()
+            step.buffers = take_borrowed()
         self._in_flight.append(step)
 
     def can_collect(self) -> bool:
@@ -103,6 +105,7 @@ class Runner:
         prompt_logprobs: dict[int, list[Logprobs]] = {}
         for seat, scores in step.prompt_scores:
             prompt_logprobs.setdefault(seat, []).extend(scores.read())
+        give_back(step.buffers)
         return StepResult(dict(zip(step.seats, tokens, strict=True)), logprobs, prompt_logprobs)
 
     def record_all(self) -> None:

@@ -8,20 +8,24 @@ from oarlock_kernels.cuda.launch import Gpu, ceil_div, power_of_two, silu, take_
 from oarlock_kernels.ops import Batch
 
 _CONV_CHANNELS = 128
-_SCAN_CHANNELS = 64
+_CONV_TOKENS = 16
+_CONV_PROGRAMS = 16  # for each sequence and tile of channels, at most
+_SCAN_CHANNELS = 32
+_SCAN_TOKENS = 8
 _BATCH = ["query_starts", "context_lens", "seats"]
 
 
 def causal_conv(gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor, state: Tensor, batch: Batch) -> Tensor:
     width, channels = weight.shape
     out = x.new_empty(x.shape)
+    programs = min(ceil_div(batch.max_query_len, 4 * _CONV_TOKENS), _CONV_PROGRAMS)
     gpu.launch(
         _causal_conv,
-        (batch.seats.shape[0], ceil_div(channels, _CONV_CHANNELS)),
+        (batch.seats.shape[0], ceil_div(channels, _CONV_CHANNELS), programs),
         *(x, weight, bias, state, out, batch.query_starts, batch.context_lens, batch.seats, x.stride(0)),
         WIDTH=width,
         CHANNELS=channels,
-        TILE_TOKENS=max(16, power_of_two(width)),
+        TILE_TOKENS=max(_CONV_TOKENS, power_of_two(width)),
         TILE_CHANNELS=_CONV_CHANNELS,
     )
     return out
@@ -42,7 +46,8 @@ def selective_scan(
         PADDED_SIZE=power_of_two(size),
         CHANNELS=channels,
         TILE_CHANNELS=_SCAN_CHANNELS,
-        num_warps=2,
+        TILE_TOKENS=_SCAN_TOKENS,
+        num_warps=1,
     )
     return out
 
@@ -88,7 +93,7 @@ def _causal_conv(
     tokens = tl.arange(0, TILE_TOKENS).to(tl.int64)[:, None]
     inputs = x + first * x_stride + channels
     state_end = state + (seat + 1) * (WIDTH - 1) * CHANNELS + channels
-    for start in range(0, length, TILE_TOKENS):
+    for start in range(tl.program_id(2) * TILE_TOKENS, length, tl.num_programs(2) * TILE_TOKENS):
         places = start + tokens
         inside = (places < length) & (channels < CHANNELS)
         total = tl.zeros(inside.shape, tl.float32) + tl.load(bias + channels, channels < CHANNELS)
@@ -99,10 +104,13 @@ def _causal_conv(
             total += values * tl.load(weight + tap * CHANNELS + channels, channels < CHANNELS)
         tl.store(out + (first + places) * CHANNELS + channels, silu(total), inside)
 
-    kept = (tokens < WIDTH - 1) & (channels < CHANNELS)
-    last = _conv_inputs(inputs, x_stride, state_end, length + tokens + 1 - WIDTH, kept, continues, CHANNELS)
-    tl.debug_barrier()  # every thread has read the old state
-    tl.store(state_end + (tokens + 1 - WIDTH) * CHANNELS, last, kept)
+    if tl.program_id(2) == 0:  # no other reads the old state
+        kept = (tokens < WIDTH - 1) & (channels < CHANNELS)
+        last = _conv_inputs(
+            inputs, x_stride, state_end, length + tokens + 1 - WIDTH, kept, continues, CHANNELS
+        )
+        tl.debug_barrier()  # every thread has read it
+        tl.store(state_end + (tokens + 1 - WIDTH) * CHANNELS, last, kept)
 
 
 @triton.jit
@@ -111,6 +119,33 @@ def _softplus(x):
     small = tl.exp(-tl.abs(x))
     series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))
     return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
+
+
+@triton.jit
+def _scan_tokens(
+    h, rates, skip, inputs, strides, outputs, first, masks, CHANNELS: tl.constexpr, COUNT: tl.constexpr
+):
+    """All loads come first, so that these tokens wait for memory once and not once each."""
+    is_channel, is_mode = masks
+    loaded = ()
+    for index in tl.static_range(COUNT):
+        token = first + index
+        loaded += (
+            (
+                tl.load(inputs[0] + token * strides[0], is_channel, 0.0).to(tl.float32),
+                tl.load(inputs[1] + token * strides[1], is_channel, 0.0).to(tl.float32),
+                tl.load(inputs[2] + token * strides[2], is_mode, 0.0).to(tl.float32),
+                tl.load(inputs[3] + token * strides[3], is_mode, 0.0).to(tl.float32),
+                tl.load(inputs[4] + token * strides[4], is_channel, 0.0).to(tl.float32),
+            ),
+        )
+    for index in tl.static_range(COUNT):
+        x, dt, b, c, gate = loaded[index]
+        step = _softplus(dt)
+        h = tl.exp(step * rates) * h + b * (step * x)
+        y = tl.sum(c * h, 0, keep_dims=True) + skip * x
+        tl.store(outputs + (first + index) * CHANNELS, y * silu(gate), is_channel)
+    return h
 
 
 @triton.jit(do_not_specialize=_BATCH)
@@ -136,6 +171,7 @@ def _selective_scan(
     PADDED_SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
     take_turn(CHAINED)
@@ -147,15 +183,15 @@ def _selective_scan(
     rates = tl.load(a + cells, is_channel & is_mode, 0.0)
     skip = tl.load(d + channels, is_channel)
     h = tl.where(continues, tl.load(state + seat * SIZE * CHANNELS + cells, is_channel & is_mode, 0.0), 0.0)
-    for place in tl.range(0, length, loop_unroll_factor=4):
-        token = first + place
-        value = tl.load(x + token * x_stride + channels, is_channel, 0.0).to(tl.float32)
-        step = _softplus(tl.load(dt + token * dt_stride + channels, is_channel, 0.0).to(tl.float32))
-        write = tl.load(b + token * b_stride + modes, is_mode, 0.0).to(tl.float32)
-        read = tl.load(c + token * c_stride + modes, is_mode, 0.0).to(tl.float32)
-        opening = silu(tl.load(gate + token * gate_stride + channels, is_channel, 0.0).to(tl.float32))
-        h = tl.exp(step * rates) * h + write * (step * value)
-        y = tl.sum(read * h, 0, keep_dims=True) + skip * value
-        tl.store(out + token * CHANNELS + channels, y * opening, is_channel)
+    inputs = (x + channels, dt + channels, b + modes, c + modes, gate + channels)
+    strides = (x_stride, dt_stride, b_stride, c_stride, gate_stride)
+    outputs, masks = out + channels, (is_channel, is_mode)
+    whole = length // TILE_TOKENS * TILE_TOKENS
+    for place in range(0, whole, TILE_TOKENS):
+        h = _scan_tokens(
+            h, rates, skip, inputs, strides, outputs, first + place, masks, CHANNELS, TILE_TOKENS
+        )
+    for place in range(whole, length):
+        h = _scan_tokens(h, rates, skip, inputs, strides, outputs, first + place, masks, CHANNELS, 1)
     tl.debug_barrier()  # every thread has read the old state
     tl.store(state + seat * SIZE * CHANNELS + cells, h, is_channel & is_mode)

@@ -14,7 +14,7 @@ from oarlock_kernels.ops import Batch, Heads
 
 def _choose_tiles(gpu: Gpu, head_bytes: int, itemsize: int) -> Tiles:
     if itemsize == 4:  # float32 has no tensor cores to feed
-        return Tiles(32, 16, 4, 2)
+        return Tiles(64, 32, 4, 2) if head_bytes <= 256 else Tiles(32, 16, 4, 2)
     if gpu.shared_bytes < 200 * 1024:
         return Tiles(64, 32, 4, 2)
     return Tiles(256, 64, 8, 3) if head_bytes <= 256 else Tiles(128, 32, 8, 3)
