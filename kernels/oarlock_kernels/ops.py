@@ -150,7 +150,7 @@ class Kernels(ABC):
     def experts(
         self, x: Tensor, scores: Tensor, gate_up: Matrix, down: Matrix, top_k: int, renormalize: bool
     ) -> Tensor:
-        """Each token's `top_k` gated MLPs, weighted by the softmax of its float32 [tokens, experts] scores."""
+        """Each token's `top_k` gated MLPs, weighted by a softmax of the float32 [tokens, experts] scores."""
 
     @abstractmethod
     def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor, state: Tensor, batch: Batch) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from oarlock.comm.collectives import Collectives, TorchCollectives, as_symptom
-from oarlock.comm.peers import Peers as Peers
+from oarlock.comm.peers import Peers
 from oarlock.config.engine import EngineConfig
 from oarlock_kernels.ops import Kernels
 
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 NEVER = timedelta(days=7)
 
 
-def connect(kernels: Kernels, peers: Peers, config: EngineConfig | None = None) -> Collectives:
+def connect(kernels: Kernels, peers: Peers, config: EngineConfig) -> Collectives:
     if peers.size == 1:
         return Collectives(kernels)
     if kernels.device.type == "cuda":
@@ -30,7 +30,7 @@ def connect(kernels: Kernels, peers: Peers, config: EngineConfig | None = None) 
 
             return connect_nccl(kernels, peers.store, peers.rank, peers.size, peers.local_address)
         logger.warning("Ranks share a GPU, so they use gloo, which is far slower than NCCL.")
-    elif config and config.kernels != "reference" and not config.disable_custom_all_reduce:
+    elif config.kernels != "reference" and not config.disable_custom_all_reduce:
         from oarlock.comm.direct import DirectCollectives
 
         return DirectCollectives(kernels, peers, config.ranks_per_node)

@@ -55,6 +55,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = None
 
     tensor_parallel_size: Annotated[Positive, Meta(description="Ranks in the group, on all nodes.")] = 1
+    disable_custom_all_reduce: Annotated[
+        bool, Meta(description="CPU ranks use gloo, not shared memory and sockets of their own.")
+    ] = False
     nnodes: Annotated[Positive, Meta(description="Machines or pods in the group.")] = 1
     node_rank: Annotated[int, Meta(ge=0, description="This member's place. 0 leads.")] = 0
     master_addr: Annotated[str, Meta(description="The leader's address.")] = "127.0.0.1"

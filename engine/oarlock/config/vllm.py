@@ -7,7 +7,6 @@ from oarlock.config.errors import StartError
 IGNORED_SWITCHES = (
     "--async-scheduling",
     "--disable-cascade-attn",
-    "--disable-custom-all-reduce",
     "--disable-fastapi-docs",
     "--disable-frontend-multiprocessing",
     "--disable-log-requests",

@@ -10,7 +10,8 @@ import zmq
 from msgspec import msgpack
 
 from oarlock.comm.collectives import as_symptom
-from oarlock.comm.connect import NEVER, Peers
+from oarlock.comm.connect import NEVER
+from oarlock.comm.peers import Peers
 from oarlock.group import sockets
 from oarlock.messages.launch import RankLaunch
 from oarlock.messages.steps import StepPlan

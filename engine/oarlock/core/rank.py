@@ -8,7 +8,8 @@ from typing import NoReturn
 import torch
 import zmq
 
-from oarlock.comm.connect import Peers, connect
+from oarlock.comm.connect import connect
+from oarlock.comm.peers import Peers
 from oarlock.config.engine import EngineConfig
 from oarlock.config.errors import StartError
 from oarlock.core.channel import PlanReceiver, PlanSender
@@ -64,7 +65,7 @@ def _start(launch: RankLaunch, spec: ModelSpec, peers: Peers, record: RankRecord
     config = launch.config
     device, num_sharing = claim_device(config, launch.rank)
     kernels = new_kernels(config, device, spec.dtype, torch.frombuffer(record.marks, dtype=torch.int64))
-    comm = connect(kernels, peers)
+    comm = connect(kernels, peers, config)
     model = load_model(spec, launch.checkpoint, config, comm, launch.shard_path, record.advance)
     capacity = launch.capacity
     if capacity is None:
@@ -93,7 +94,7 @@ def _start(launch: RankLaunch, spec: ModelSpec, peers: Peers, record: RankRecord
 def _wanted_capacity(config: EngineConfig, spec: ModelSpec) -> Capacity:
     if config.max_model_len and config.max_model_len > spec.max_model_len:
         raise StartError(
-            f"--max-model-len is {config.max_model_len}, but the model has only {spec.max_model_len} positions."
+            f"--max-model-len is {config.max_model_len}, but the model's limit is {spec.max_model_len}."
         )
     return Capacity(
         max_model_len=config.max_model_len or spec.max_model_len,

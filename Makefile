@@ -1,0 +1,58 @@
+# Each target installs what it needs into .venv. To use an environment of your own: make PYTHON=python3 ...
+PYTHON ?= .venv/bin/python
+INSTALLED := $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
+RUN_TARGETS := demo demo-cluster lint test test-cluster test-gpu test-clients chaos \
+	bench bench-recovery bench-cluster bench-gpu generate wheel
+
+.PHONY: $(RUN_TARGETS)
+$(RUN_TARGETS): $(INSTALLED)
+
+demo:
+	$(PYTHON) tools/demo.py
+
+demo-cluster:
+	tools/with-cluster $(PYTHON) tools/demo_cluster.py
+
+lint:
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(dir $(shell command -v $(PYTHON)))lint-imports
+
+test: lint
+	$(PYTHON) -m pytest $(ARGS)
+
+test-cluster:
+	tools/with-cluster $(PYTHON) -m pytest -m cluster tests/deploy tests/cluster $(ARGS)
+
+test-gpu:
+	TRITON_INTERPRET=0 $(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+
+chaos:
+	$(PYTHON) -m pytest -m slow -s tests/recovery/test_chaos.py
+
+bench:
+	$(PYTHON) benchmarks/serving.py $(ARGS)
+
+bench-recovery:
+	$(PYTHON) benchmarks/recovery.py $(ARGS)
+
+bench-cluster:
+	tools/with-cluster $(PYTHON) benchmarks/cluster_recovery.py $(ARGS)
+
+bench-gpu:
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
+
+generate:
+	$(PYTHON) -m oarlock_operator.spec.generate
+	cp crds/inferencedeployments.yaml charts/oarlock/files/
+	tools/cluster tools tools/render-install >install/operator.yaml
+
+wheel:
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
+
+.venv/installed: pyproject.toml
+	python3 -m venv .venv
+	.venv/bin/pip install --quiet torch==2.13.0
+	.venv/bin/pip install --quiet --editable '.[dev,bench]'
+	touch $@
