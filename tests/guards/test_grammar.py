@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import os
 import random
@@ -259,16 +260,23 @@ def test_a_grammar_that_takes_too_long_to_compile_is_refused(model, monkeypatch)
         model.samples(constraint(guided_grammar=f"root ::= r0\n{rules}"))
 
 
-def test_closing_at_any_moment_gives_the_helper_back(model):
-    async def scenario():
-        for round in range(masks.MAX_OPEN_GRAMMARS + 1):
-            grammar = await model.grammars.compile(constraint(guided_regex="ab"))
-            grammar.follow(0, [], lambda mask: None, pytest.fail)
-            if round % 64 == 0:
-                await asyncio.sleep(0)
-            grammar.close()
-            grammar.close()
-        await asyncio.sleep(0.01)
-        assert model.grammars._pool._vacancies._value == masks.MAX_OPEN_GRAMMARS
+def test_closing_at_any_moment_gives_the_helper_to_the_next_request(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(masks, "MAX_OPEN_GRAMMARS", 1)
+    model, letters = Model(run, tmp_path, []), constraint(guided_regex="ab")
 
-    model.run(scenario())
+    async def scenario():
+        for turns in range(6):
+            grammar = await model.grammars.compile(letters)
+            waiting = asyncio.create_task(model.grammars.compile(constraint(guided_regex="(")))
+            grammar.follow(0, [], lambda mask: None, pytest.fail)
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            assert not waiting.done()
+            grammar.close()
+            grammar.close()
+            with pytest.raises(BadRequest, match="unclosed group"):
+                await waiting
+
+    with contextlib.closing(model.grammars):
+        run(scenario())
+        assert model.accepts(letters, "ab")

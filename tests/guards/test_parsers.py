@@ -123,6 +123,10 @@ def test_content_and_arguments_are_sent_as_they_come():
     assert (parser.finish_reason("stop"), parser.finish_reason("length")) == ("tool_calls", "length")
 
 
+def test_an_answer_in_json_streams_though_a_call_would_start_the_same():
+    assert plan("llama3_json").parser().feed('{"city": "Os').content == '{"city": "Os'
+
+
 def test_mistral_ids_are_what_its_template_accepts():
     (call,) = plan("mistral").parser().whole(f"[TOOL_CALLS] [{ADD_CALL}]").tool_calls
     assert re.fullmatch("[A-Za-z0-9]{9}", call["id"])

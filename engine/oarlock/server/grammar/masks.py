@@ -30,10 +30,10 @@ class _Wish:
 class Grammar:
     """A compiled constraint, shared by the choices of one request."""
 
-    def __init__(self, pool: Helpers, constraint: Constraint) -> None:
+    def __init__(self, pool: Helpers, helper: Helper, constraint: Constraint) -> None:
         self._pool = pool
         self._constraint = constraint
-        self._helper: Helper | None = None
+        self._helper = helper
         self._num_consumed: dict[int, int] = {}  # by the helper, for each choice
         self._wishes: dict[int, _Wish] = {}
         self._task: asyncio.Task[None] | None = None
@@ -55,24 +55,21 @@ class Grammar:
             self._task = asyncio.create_task(self._grant_wishes())
 
     def close(self) -> None:
+        if self._closed:
+            return
         self._closed = True
         self._wishes.clear()
         if self._task is None:
-            self._release()
+            self._pool.release(self._helper)
         else:
             self._task.cancel()
-            self._task.add_done_callback(lambda _: self._release())
+            self._task.add_done_callback(lambda _: self._pool.release(self._helper))
 
-    async def open(self) -> None:
-        self._helper = helper = await self._pool.lease(hash(self._constraint))
+    async def compile(self) -> None:
         self._num_consumed.clear()
-        try:
-            await self._pool.call(
-                helper, matcher.start, self._constraint, deadline_s=COMPILE_DEADLINE_S, param=self._param
-            )
-        except BaseException:
-            self._release()
-            raise
+        await self._pool.call(
+            self._helper, matcher.start, self._constraint, deadline_s=COMPILE_DEADLINE_S, param=self._param
+        )
 
     @property
     def _param(self) -> str:
@@ -94,9 +91,6 @@ class Grammar:
             self._task = None
 
     async def _masks(self, wishes: dict[int, _Wish]) -> list[Mask]:
-        if self._helper is None:
-            await self.open()
-        assert self._helper
         steps = []
         for request_id, wish in wishes.items():
             steps.append(matcher.Advance(request_id, wish.generated[self._num_consumed.get(request_id, 0) :]))
@@ -114,14 +108,10 @@ class Grammar:
             if not self._may_replace_helper:
                 raise
             self._may_replace_helper = False
-            self._release()
+            self._helper = await self._pool.replace(self._helper)
+            await self.compile()
             return await self._masks(wishes)
         return [Mask(id, self._num_consumed[id], bits) for id, bits in zip(wishes, masks, strict=True)]
-
-    def _release(self) -> None:
-        if self._helper:
-            self._pool.release(self._helper)
-            self._helper = None
 
 
 class Grammars:
@@ -138,8 +128,12 @@ class Grammars:
 
     async def compile(self, constraint: Constraint) -> Grammar:
         """The caller closes the result, on every path."""
-        grammar = Grammar(self._pool, constraint)
-        await grammar.open()
+        grammar = Grammar(self._pool, await self._pool.lease(hash(constraint)), constraint)
+        try:
+            await grammar.compile()
+        except BaseException:
+            grammar.close()
+            raise
         return grammar
 
     def close(self) -> None:

@@ -12,6 +12,9 @@ from oarlock.server.grammar.translate import translate
 MAX_ERROR_CHARS = 500
 # The default budget for building a lexer refuses enums and choices of a size that users do send.
 LIMITS = LLParserLimits(initial_lexer_fuel=20_000_000, max_items_in_row=20_000, verbose_errors=False)
+# Sets of tokens that a mask can take whole. The short ones serve the end of a string with a `maxLength`.
+SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in (2, 3, 4, 5, 6, 8, 14, 20)]
+SLICES += LLTokenizer.general_slices()
 
 
 class Advance(Struct, array_like=True):
@@ -82,7 +85,8 @@ _follower: Follower
 
 def setup(tokenizer_path: str, vocab_size: int, end_token_ids: list[int]) -> None:
     global _follower
-    tokenizer = LLTokenizer(Path(tokenizer_path).read_text("utf-8"), eos_token=end_token_ids or None)
+    pipeline = Path(tokenizer_path).read_text("utf-8")
+    tokenizer = LLTokenizer(pipeline, eos_token=end_token_ids or None, slices=SLICES)
     _follower = Follower(tokenizer, vocab_size)
 
 

@@ -4,6 +4,7 @@ It also holds the helpers to what they may take together, and ends when the pool
 """
 
 import gc
+import math
 import os
 import select
 import signal
@@ -20,16 +21,28 @@ from oarlock.server.helpers.calls import FORK, ORDER, Launch, perform
 from oarlock.server.helpers.helper import serve
 
 PATROL_INTERVAL_S = 0.25
-FREE_CPU_SHARE = 0.1  # a helper may use this much of a core for ever,
-FREE_CPU_BURST_S = 0.3  # and this much more at once, before it gives way to the ranks
+PATROL_INTERVAL_PER_HELPER_S = 0.004  # keeps the patrol's own cost to a few percent of a core
+QUICK_CALL_S = 0.003
+MAX_DEBT_S = 0.3  # a helper that has been slow for longer gives way to the ranks
 GIVE_WAY_NICENESS = 10
+WEIGHT_PER_NICENESS = 1.25  # Linux's
 
 
 @dataclass
 class Child:
     process: psutil.Process
     cpu_s: float = 0.0
-    cpu_debt_s: float = 0.0
+    num_sleeps: int = 0  # about one for each call
+    debt_s: float = 0.0
+
+    def charge(self, elapsed_s: float) -> None:
+        """By CPU time for each call and not by share of a core, which is small for each of many."""
+        with self.process.oneshot():
+            cpu_s, num_sleeps = sum(self.process.cpu_times()[:2]), self.process.num_ctx_switches().voluntary
+            never_slept = num_sleeps == self.num_sleeps and self.process.status() == psutil.STATUS_RUNNING
+        excess_s = cpu_s - self.cpu_s - QUICK_CALL_S * (num_sleeps - self.num_sleeps)
+        self.debt_s = max(0, self.debt_s + (elapsed_s if never_slept else excess_s))
+        self.cpu_s, self.num_sleeps = cpu_s, num_sleeps
 
 
 class ForkServer:
@@ -52,7 +65,8 @@ class ForkServer:
                     self._fork(descriptors[0])
                 elif pid in self._children:
                     os.kill(pid, signal.SIGKILL)
-            if time.monotonic() - self._patrolled_at >= PATROL_INTERVAL_S:
+            interval_s = max(PATROL_INTERVAL_S, PATROL_INTERVAL_PER_HELPER_S * len(self._children))
+            if time.monotonic() - self._patrolled_at >= interval_s:
                 self._patrol()
 
     def end_children(self) -> None:
@@ -77,18 +91,23 @@ class ForkServer:
     def _patrol(self) -> None:
         elapsed_s = time.monotonic() - self._patrolled_at
         self._patrolled_at += elapsed_s
-        inherited = psutil.Process().memory_info().data
-        grown = {}
-        for pid, child in list(self._children.items()):
+        for pid in list(self._children):
             if os.waitpid(pid, os.WNOHANG)[0]:
                 del self._children[pid]
-                continue
-            grown[pid] = max(0, child.process.memory_info().data - inherited)
-            used_s = sum(child.process.cpu_times()[:2]) - child.cpu_s
-            child.cpu_s += used_s
-            child.cpu_debt_s = max(0, child.cpu_debt_s + used_s - FREE_CPU_SHARE * elapsed_s)
-            if child.cpu_debt_s > FREE_CPU_BURST_S:
-                child.process.nice(os.nice(0) + GIVE_WAY_NICENESS)
+        self._make_slow_helpers_give_way(elapsed_s)
+        self._hold_to_memory_limit()
+
+    def _make_slow_helpers_give_way(self, elapsed_s: float) -> None:
+        for child in self._children.values():
+            child.charge(elapsed_s)
+        slow = [child.process for child in self._children.values() if child.debt_s > MAX_DEBT_S]
+        for process in slow:  # together they weigh what one would, as far as niceness goes
+            niceness = os.nice(0) + GIVE_WAY_NICENESS + round(math.log(len(slow), WEIGHT_PER_NICENESS))
+            process.nice(max(niceness, process.nice()))
+
+    def _hold_to_memory_limit(self) -> None:
+        inherited = psutil.Process().memory_info().data
+        grown = {pid: max(0, c.process.memory_info().data - inherited) for pid, c in self._children.items()}
         while sum(grown.values()) > self._launch.total_memory_bytes:
             largest = max(grown, key=grown.__getitem__)
             os.kill(largest, signal.SIGKILL)

@@ -12,6 +12,7 @@ from typing import TypeVar, TypeVarTuple, cast
 
 from msgspec import msgpack
 
+from oarlock.config.host import free_memory_bytes
 from oarlock.server.errors import ApiError, BadRequest, Unavailable
 from oarlock.server.helpers.calls import FORK, LENGTH, ORDER, Launch, Reply, decoders, pack_call
 
@@ -20,6 +21,9 @@ logger = logging.getLogger(__name__)
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
+SHARE_OF_FREE_MEMORY = 0.25
+MIN_ROOM_BYTES = 256 << 20
+HELPER_BYTES = 8 << 20  # the pages that one copies from its parent, and a usual grammar
 IDLE_LIFE_S = 30.0
 SERVER_EXIT_S = 0.5
 WALL_TIME_FACTOR = 10  # for a helper that is stopped or starved, and so never reaches its CPU deadline
@@ -90,6 +94,7 @@ class Helpers:
     """Helpers that are forked on demand from a process which has run `setup(*arguments)`.
 
     Each may allocate `memory_bytes`. If together they pass `total_memory_bytes`, the largest is killed.
+    All three bounds shrink where memory is short, because running out would end the whole container.
     """
 
     def __init__(
@@ -100,8 +105,10 @@ class Helpers:
         memory_bytes: int = 1 << 30,
         total_memory_bytes: int | None = None,
     ) -> None:
-        self._launch = Launch(pack_call(setup, arguments), memory_bytes, total_memory_bytes or memory_bytes)
-        self._vacancies = asyncio.Semaphore(max_helpers)
+        room = max(MIN_ROOM_BYTES, int(free_memory_bytes() * SHARE_OF_FREE_MEMORY))
+        total_memory_bytes = min(total_memory_bytes or memory_bytes, room)
+        self._launch = Launch(pack_call(setup, arguments), min(memory_bytes, room), total_memory_bytes)
+        self._vacancies = asyncio.Semaphore(min(max_helpers, room // HELPER_BYTES))
         self._forking = asyncio.Lock()
         self._server: subprocess.Popen[bytes] | None = None
         self._orders: socket.socket | None = None
@@ -137,6 +144,11 @@ class Helpers:
             raise
         helper.topic = topic
         return helper
+
+    async def replace(self, helper: Helper) -> Helper:
+        """Another helper on the same lease, so that work in progress never waits behind new work."""
+        self._kill(helper)
+        return await self._fork()
 
     def release(self, helper: Helper) -> None:
         self._vacancies.release()
@@ -228,7 +240,7 @@ class Helpers:
                 stdin=launch,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | SINGLE_THREADED | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # a Ctrl-C starts a drain, which needs its helpers
+                process_group=0,  # a Ctrl-C starts a drain, which needs its helpers
             )
 
     def _end_server(self) -> None:

@@ -11,6 +11,7 @@ import msgspec
 
 from oarlock.server.parsers.text import Delta
 
+CALL_KEYS = ("name", "arguments", "parameters", "type", "id")
 FUNCTION_NAME = re.compile(r"[\w.:/-]")
 PLAIN_CONTENT = re.compile(r"[^<\[]*[^<\[\s]")
 PLAIN_JSON = re.compile(r'[^"\\{}\[\]]+')
@@ -112,6 +113,8 @@ class CallParser:
                 name = yield from self._string()
                 if name not in self._names and self._form.may_omit_marker:
                     raise _NotACall  # an answer in JSON
+            elif key not in CALL_KEYS and self._form.may_omit_marker and not announced:
+                raise _NotACall  # an answer in JSON, which should stream
             elif key not in ("arguments", "parameters") or announced:
                 yield from self._value()
             elif name is not None and (yield from self._peek()) == "{":
