@@ -13,17 +13,13 @@ PLURAL = "inferencedeployments"
 
 Json = dict[str, Any]
 # A Kubernetes type that is passed on as written; the API server checks it where it lands.
-Opaque = Annotated[
-    Json, WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})
-]
+Opaque = Annotated[Json, WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})]
 
 
 class Section(BaseModel):
     """Snake case in Python, camel case in the cluster, and documented by its docstrings."""
 
-    model_config = ConfigDict(
-        alias_generator=to_camel, populate_by_name=True, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, use_attribute_docstrings=True)
 
     def to_json(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)

@@ -57,8 +57,7 @@ def custom_resource_definition() -> Json:
             "metadata": {"type": "object"},
             "spec": structural_schema(Spec, defaults=True),
             # kstatus takes a resource with no observedGeneration for a finished one.
-            "status": structural_schema(Status, defaults=False)
-            | {"default": {"observedGeneration": 0}},
+            "status": structural_schema(Status, defaults=False) | {"default": {"observedGeneration": 0}},
         },
         **rules(
             (

@@ -135,7 +135,7 @@ class Engine(Section):
     """Further flags for `oarlock serve`, one word an item."""
     resources: Resources = Resources()
     """Resources of each pod's engine container."""
-    env: list[EnvVar] = []
+    env: list[EnvVar] = Field(default=[])
     """Further environment variables of the engine container."""
     api_key_secret_ref: SecretKeyRef | None = None
     """API key that clients must send. A changed key takes effect without a restart."""
@@ -171,8 +171,7 @@ class Rollout(Section):
     model_config = ConfigDict(
         json_schema_extra=rules(
             (
-                "!(string(self.maxSurge) in ['0', '0%']"
-                " && string(self.maxUnavailable) in ['0', '0%'])",
+                "!(string(self.maxSurge) in ['0', '0%'] && string(self.maxUnavailable) in ['0', '0%'])",
                 "maxSurge and maxUnavailable cannot both be 0: no group could be replaced",
             )
         )

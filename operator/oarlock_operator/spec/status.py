@@ -63,7 +63,7 @@ class GroupStatus(Section):
     """The ControllerRevision that its pods are made from."""
     born: int
     """The incarnation with which the group began."""
-    members: list[Member] = []
+    members: list[Member] = Field(default=[])
     """Its pods, leader first. Empty while it waits to be recreated."""
     has_served: bool = False
     """Whether it has ever been ready."""
@@ -73,8 +73,8 @@ class GroupStatus(Section):
     """Recreations since it was last stable. Each doubles the wait before the next."""
     retry_at: datetime | None = None
     """When it will be recreated."""
-    cordoned_since: datetime | None = None
-    """When one of its nodes was first seen cordoned."""
+    moving_since: datetime | None = None
+    """When a replacement was started because one of its nodes is cordoned."""
     replaces: int | None = None
     """The group on a cordoned node that this one is to take over from."""
     reported_until: float | None = None
@@ -135,9 +135,9 @@ class Status(Section):
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     """Conditions, following kstatus."""
-    groups: list[GroupStatus] = []
+    groups: list[GroupStatus] = Field(default=[])
     """Every group, by index."""
-    failures: list[Failure] = []
+    failures: list[Failure] = Field(default=[])
     """The last 20 failures, oldest first."""
-    avoided_nodes: list[AvoidedNode] = []
+    avoided_nodes: list[AvoidedNode] = Field(default=[])
     """Nodes that new pods keep off."""

@@ -1,0 +1,1 @@
+"""Pure builders of the Kubernetes objects that a deployment owns."""

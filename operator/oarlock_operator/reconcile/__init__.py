@@ -1,0 +1,1 @@
+"""The loop around `plan`: gathers what it needs, and carries out what it says."""
