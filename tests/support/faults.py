@@ -73,7 +73,7 @@ def paused(*servers):
 
 def child_process(server, module):
     """The supervisor's child that runs `python -m module`."""
-    children = psutil.Process(server.process.pid).children()
+    children = server.children()
     [child] = [c for c in children if not c.name().startswith("oarlock-rank") and module in c.cmdline()]
     return child
 

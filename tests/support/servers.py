@@ -19,7 +19,7 @@ import psutil
 
 START_TIMEOUT_S = 280
 _http = httpx.Client(timeout=30, trust_env=False)
-_random = random.SystemRandom()
+_ports = iter(random.SystemRandom().sample(range(10000, 29000, 4), 4000))  # none is handed out twice
 
 
 def wait_for(condition, what="the condition", timeout_s=120):
@@ -33,9 +33,9 @@ def wait_for(condition, what="the condition", timeout_s=120):
 
 
 def free_port(count=1):
-    """The first of `count` free ports in a row, below those that the kernel hands out."""
+    """The first of up to four free ports in a row, below those that the kernel hands out."""
     while True:
-        first = _random.randrange(10000, 29000)
+        first = next(_ports)
         with contextlib.suppress(OSError), contextlib.ExitStack() as held:
             for port in range(first, first + count):
                 held.enter_context(socket.socket()).bind(("127.0.0.1", port))
@@ -110,6 +110,10 @@ class Server:
 
     def rank_pid(self, rank):
         return self.status()["ranks"][rank]["pid"]
+
+    def children(self):
+        """Unlike the API process's helpers, these do not come and go."""
+        return psutil.Process(self.process.pid).children()
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
