@@ -119,7 +119,7 @@ FAMILIES = {
         "MambaForCausalLM",
         _mamba,
         {"rms_norm_eps": 1e-5, "tie_word_embeddings": True, "num_attention_heads": 1, "intermediate_size": 1}
-        | {"max_position_embeddings": 2**20},  # Mamba has no limit of its own
+        | {"max_position_embeddings": 32768},  # Mamba has no limit of its own
         rope_theta=None,
         config_names={
             "layer_norm_epsilon": "rms_norm_eps",

@@ -10,13 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from oarlock.comm.collectives import Collectives
+from oarlock.config.checkpoint import read_config
 from oarlock.config.engine import EngineConfig
 from oarlock.config.errors import StartError
+from oarlock.models.families import FAMILIES
 from oarlock.models.interface import Model
 from oarlock.models.shard_file import ShardFile
 from oarlock.models.sharding import Sharder
 from oarlock.models.sources import NUM_READERS, Files, Noise, Source
-from oarlock.models.spec import DecoderSpec, ModelSpec, read_spec
+from oarlock.models.spec import DecoderSpec, ModelSpec
 from oarlock.models.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -25,13 +27,16 @@ logger = logging.getLogger(__name__)
 def preload(folder: str | Path, config: EngineConfig) -> None:
     """Imports the parts of transformers that this checkpoint needs, if any. Runs no op."""
     with contextlib.suppress(StartError):  # the ranks will meet it again, and report it
-        spec = read_spec(folder, config)
-        if not isinstance(spec, DecoderSpec):
-            import oarlock.models.fallback  # noqa: F401
-        elif spec.takes_images:
+        raw = read_config(folder, config.hf_overrides)
+        family = FAMILIES.get(raw["model_type"])
+        if family is None:
+            from oarlock.models import fallback
+
+            fallback.preload(raw)
+        elif family.vision_tower:
             from oarlock.models.vision import tower_class
 
-            tower_class(spec)
+            tower_class(raw["model_type"])
 
 
 def load_model(
