@@ -28,7 +28,7 @@ def vision_checkpoint(tmp_path_factory):
 def server(vision_checkpoint):
     """Steps of 64 tokens and a pool of 512: images are split over steps, and requests are preempted."""
     flags = (
-        *("--served-model-name", "tiny", "--dtype", "float32", "--kernels", "reference"),
+        *("--served-model-name", "tiny", "--dtype", "float32", "--kernels", "reference", "--num-threads", 1),
         *("--max-num-batched-tokens", 64, "--num-gpu-blocks-override", 32, "--max-model-len", 480),
         *("--enable-prompt-embeds", "--enable-prompt-tokens-details"),
         *("--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"),

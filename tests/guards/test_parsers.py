@@ -3,7 +3,7 @@ import re
 
 import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from oarlock.server.errors import BadRequest
@@ -11,7 +11,6 @@ from oarlock.server.parsers.reply import ReplyFormat
 from oarlock.server.parsers.tools import ToolFields, template_tool_calls
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("add", "ring")]
-quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 
 def plan(form=None, reasoning=None, prompt="", template="", **fields):
@@ -94,7 +93,6 @@ PIECES = [
 PIECES += [ADD_CALL, '{"name": "add", "arguments": ', '"name"', '"arguments"', *'{}[]<",:;\\ \nx🦉']
 
 
-@quick
 @given(
     st.sampled_from(["hermes", "llama3_json", "mistral"]),
     st.sampled_from(["", "<think>\n", "</think>"]),
@@ -106,7 +104,6 @@ def test_a_stream_joins_to_the_whole_reply(form, prompt, text, size):
     assert streamed(reply, [text[i : i + size] for i in range(0, len(text), size)]) == whole(reply, text)
 
 
-@quick
 @given(st.dictionaries(st.text(), st.recursive(st.text() | st.sampled_from(PIECES), st.lists, max_leaves=4)))
 def test_any_arguments_come_through_unchanged(arguments):
     text = json.dumps(arguments, ensure_ascii=False)
