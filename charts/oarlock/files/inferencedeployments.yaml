@@ -130,18 +130,21 @@ spec:
                     description: Resources of each pod's engine container.
                     properties:
                       limits:
-                        additionalProperties:
-                          x-kubernetes-int-or-string: true
-                        description: Most that the container may use. GPUs go here,
-                          as nvidia.com/gpu.
-                        maxProperties: 32
+                        description: Most that the container may use.
+                        properties:
+                          nvidia.com/gpu:
+                            description: GPUs in each pod.
+                            x-kubernetes-int-or-string: true
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                       requests:
-                        additionalProperties:
-                          x-kubernetes-int-or-string: true
                         description: What the scheduler sets aside for the container.
-                        maxProperties: 32
+                        properties:
+                          nvidia.com/gpu:
+                            description: GPUs in each pod.
+                            x-kubernetes-int-or-string: true
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
                   tlsSecretName:
                     description: Secret with tls.crt and tls.key for serving HTTPS.
@@ -453,7 +456,8 @@ spec:
                 limit'
               rule: '!has(self.group) || !has(self.group.ranksPerPod) || !has(self.engine)
                 || !has(self.engine.resources) || !has(self.engine.resources.limits)
-                || !(''nvidia.com/gpu'' in self.engine.resources.limits) || int(self.engine.resources.limits[''nvidia.com/gpu''])
+                || !has(self.engine.resources.limits.nvidia__dot__com__slash__gpu)
+                || int(self.engine.resources.limits.nvidia__dot__com__slash__gpu)
                 in [0, self.group.ranksPerPod]'
             - message: replicas times group.size must be at most 4000
               rule: '!has(self.group) || self.replicas * self.group.size <= 4000'
@@ -593,10 +597,6 @@ spec:
                     born:
                       description: The incarnation with which the group began.
                       type: integer
-                    cordonedSince:
-                      description: When one of its nodes was first seen cordoned.
-                      format: date-time
-                      type: string
                     hasServed:
                       description: Whether it has ever been ready.
                       type: boolean
@@ -687,6 +687,11 @@ spec:
                       type: array
                     message:
                       description: What it waits for, and what to do.
+                      type: string
+                    movingSince:
+                      description: When a replacement was started because one of its
+                        nodes is cordoned.
+                      format: date-time
                       type: string
                     phase:
                       description: Where the group stands.

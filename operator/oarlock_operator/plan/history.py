@@ -1,6 +1,6 @@
 """Keeps the evidence: each failure once, how it ended, and the nodes that it counts against."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 from oarlock_operator.plan.advice import with_advice
@@ -27,14 +27,20 @@ def open_failure(group: GroupStatus) -> Failure | None:
 
 
 def record_reported(draft: Draft, group: GroupStatus, remedy: Remedy) -> None:
-    """Takes over what the engine has reported since the last pass, even while nobody listened."""
-    for reported in _reported(draft, group):
+    """Takes over what the engine has reported since the last pass, even while nobody listened.
+
+    `remedy` is for the last failure, if it is still open. The engine has dealt with the others.
+    """
+    failures = _reported(draft, group)
+    for reported in failures:
         if group.reported_until is not None and reported.time <= group.reported_until:
             continue
         group.reported_until = reported.time
         member = reported.node_rank if reported.node_rank in range(len(group.members)) else None
         if not _echoes_lost_pod(draft, group, reported, member):
-            failure = _failure(draft, group, member, reported.reason, reported.message, remedy)
+            is_open = reported is failures[-1] and reported.recovered_in is None
+            applied = remedy if is_open else "RestartInPlace"
+            failure = _failure(draft, group, member, reported.reason, reported.message, applied)
             failure.rank, failure.device = reported.rank, reported.device and clip(reported.device, 64)
             failure.traceback = (reported.traceback or "")[-_MAX_TRACEBACK:] or None
             _add(draft, group, failure)
@@ -75,10 +81,11 @@ def forget_expired_avoidance(draft: Draft) -> None:
     draft.status.avoided_nodes = [node for node in draft.status.avoided_nodes if node.until > draft.now]
 
 
-def _reported(draft: Draft, group: GroupStatus) -> Iterable[RankFailure]:
+def _reported(draft: Draft, group: GroupStatus) -> list[RankFailure]:
     if report := draft.report(group):
         return report.failures
-    return filter(None, [final_words(draft.pods(group)[0])])
+    last = final_words(draft.pods(group)[0])
+    return [last] if last else []
 
 
 def _echoes_lost_pod(draft: Draft, group: GroupStatus, reported: RankFailure, member: int | None) -> bool:

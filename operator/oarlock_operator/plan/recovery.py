@@ -29,7 +29,9 @@ def heal(draft: Draft, group: GroupStatus) -> None:
     remedy: Remedy = "RecreateGroup"
     if not gave_up and (not faults or (in_place and all(map(replaceable, faults)))):
         remedy = "ReplacePod" if faults else "RestartInPlace"
-    history.record_reported(draft, group, "RestartInPlace" if in_place else "RecreateGroup")
+    # A replacement is recorded with its verdict, which may be about another pod than the report.
+    recreating = remedy == "RecreateGroup" or not in_place
+    history.record_reported(draft, group, "RecreateGroup" if recreating else "RestartInPlace")
 
     if remedy == "RecreateGroup":
         _recreate(draft, group, next(filter(None, [*faults, gave_up])))

@@ -63,10 +63,11 @@ def converge(draft: Draft) -> None:
             else:
                 draft.drain(group, "Outdated", f"Its revision {group.revision} is being replaced.")
 
-    # Draining groups still hold their nodes, so they use up the surge, but never block replicas.
-    active = sum(group.phase != "Draining" for group in groups)
-    draining = sum(group.phase == "Draining" for group in status.groups)
-    room = max(replicas - active, replicas + surge - active - draining)
+    # An outdated group holds its nodes until it has drained, so it uses up the surge until then.
+    counted = [
+        g for g in status.groups if g.replaces is None and (g.phase != "Draining" or g.reason == "Outdated")
+    ]
+    room = replicas + surge - len(counted)
     for revision in [name for name, count in lacking.items() for _ in range(count)][: max(room, 0)]:
         draft.add_group(revision)
 

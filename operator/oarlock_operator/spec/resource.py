@@ -16,11 +16,22 @@ RESERVED_FLAGS = [
     "--master-addr", "--master-port", "--incarnation", "--restart-policy", "--shutdown-timeout",
 ]  # fmt: skip
 
+_GPU_LIMIT = "self.engine.resources.limits.nvidia__dot__com__slash__gpu"  # As CEL spells it.
 _INT_OR_STRING = {"x-kubernetes-int-or-string": True}
 Name = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
 ModelName = Annotated[str, Field(max_length=256, pattern=r"^[^-\s]\S*$")]
 Seconds = Annotated[int, Field(ge=1, le=86400)]
-Quantity = Annotated[int | str, WithJsonSchema(_INT_OR_STRING)]
+# Open-ended, because no schema type admits both `cpu: 0.5` and `cpu: 500m`, as a pod does.
+Quantities = Annotated[
+    dict[str, int | float | str],
+    WithJsonSchema(
+        {
+            "type": "object",
+            "x-kubernetes-preserve-unknown-fields": True,
+            "properties": {GPU_RESOURCE: {**_INT_OR_STRING, "description": "GPUs in each pod."}},
+        }
+    ),
+]
 Amount = Annotated[
     int | str, WithJsonSchema({**_INT_OR_STRING, "minimum": 0, "pattern": "^(100|[1-9]?[0-9])%$"})
 ]
@@ -99,9 +110,9 @@ class Group(Section):
 
 
 class Resources(Section):
-    limits: dict[str, Quantity] = Field(default={}, max_length=32)
-    """Most that the container may use. GPUs go here, as nvidia.com/gpu."""
-    requests: dict[str, Quantity] = Field(default={}, max_length=32)
+    limits: Quantities = Field(default={})
+    """Most that the container may use."""
+    requests: Quantities = Field(default={})
     """What the scheduler sets aside for the container."""
 
 
@@ -213,8 +224,8 @@ class Spec(Section):
             (
                 "!has(self.group) || !has(self.group.ranksPerPod) || !has(self.engine)"
                 " || !has(self.engine.resources) || !has(self.engine.resources.limits)"
-                f" || !('{GPU_RESOURCE}' in self.engine.resources.limits)"
-                f" || int(self.engine.resources.limits['{GPU_RESOURCE}'])"
+                f" || !has({_GPU_LIMIT})"
+                f" || int({_GPU_LIMIT})"
                 " in [0, self.group.ranksPerPod]",
                 f"group.ranksPerPod must equal the {GPU_RESOURCE} limit, or GPUs would sit idle"
                 " or be shared: remove ranksPerPod to follow the limit",
