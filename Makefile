@@ -27,6 +27,7 @@ test-cluster:
 
 test-gpu:
 	TRITON_INTERPRET=0 $(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+	TRITON_INTERPRET=0 $(PYTHON) -m pytest tests/models/test_parity.py -k family_equals $(ARGS)
 
 chaos:
 	$(PYTHON) -m pytest -m slow -s tests/recovery/test_chaos.py

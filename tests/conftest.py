@@ -3,7 +3,8 @@ import os
 from hypothesis import HealthCheck, settings
 
 # Triton reads this when it is imported. `make test-gpu` turns it off.
-os.environ.setdefault("TRITON_INTERPRET", "1")
+if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # The spinning threads of the oracle would take the cores from the servers under test.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

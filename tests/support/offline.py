@@ -21,7 +21,7 @@ from oarlock.messages.requests import Load, Outputs
 TIMEOUT_S = 280
 
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(["oarlock.core.rank"])
+forks.set_forkserver_preload(["oarlock.core.rank", "oarlock.models.vision", "oarlock.models.fallback"])
 
 
 @dataclass

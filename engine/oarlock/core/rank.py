@@ -69,7 +69,7 @@ def _start(launch: RankLaunch, spec: ModelSpec, peers: Peers, record: RankRecord
     model = load_model(spec, launch.checkpoint, config, comm, launch.shard_path, record.advance)
     capacity = launch.capacity
     if capacity is None:
-        wanted = _wanted_capacity(config, spec)
+        wanted = _wanted_capacity(spec)
         peers.exchange("loaded", "")  # free memory is measured once every shard is in it
         num_blocks = affordable_blocks(model, comm, config, wanted, num_sharing)
         capacity = fit_context(config, wanted, min(map(int, peers.exchange("blocks", str(num_blocks)))))
@@ -91,13 +91,9 @@ def _start(launch: RankLaunch, spec: ModelSpec, peers: Peers, record: RankRecord
     return runner, RankReady(capacity=capacity, device=str(device), transport=comm.transport)
 
 
-def _wanted_capacity(config: EngineConfig, spec: ModelSpec) -> Capacity:
-    if config.max_model_len and config.max_model_len > spec.max_model_len:
-        raise StartError(
-            f"--max-model-len is {config.max_model_len}, but the model's limit is {spec.max_model_len}."
-        )
+def _wanted_capacity(spec: ModelSpec) -> Capacity:
     return Capacity(
-        max_model_len=config.max_model_len or spec.max_model_len,
+        max_model_len=spec.max_model_len,
         num_blocks=0,
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
