@@ -70,8 +70,11 @@ class Costs:
 def measure(dtype: str = "bfloat16", cores: int | None = None) -> Hardware:
     target, cores = host_target(), cores or cpu_limit()
     dot = target.has_dot and dtype == "bfloat16"
-    chains, rounds = 2 * target.tile_rows, 4_000_000
-    source = _arithmetic(target, chains, dot) + "".join(_reads(streams) for streams in STREAMS)
+    chains, rounds = 2 * target.register_rows, 4_000_000
+    flops, arithmetic = chains * target.lanes * (4 if dot else 2), _arithmetic(target, chains, dot)
+    if dot and target.has_amx:
+        flops, arithmetic, rounds = 4 * 2 * 16 * 16 * 32, _amx_arithmetic(), rounds // 8
+    source = arithmetic + "".join(_reads(streams) for streams in STREAMS)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(source), target_machine(target))
     engine.finalize_object()
     memory, share = reserve(READ_BYTES, huge=True).fill_(0), READ_BYTES // cores // 4096 * 4096
@@ -81,7 +84,7 @@ def measure(dtype: str = "bfloat16", cores: int | None = None) -> Hardware:
         return _best_s(lambda core: function(memory.data_ptr() + core * share, count), cores)
 
     read_s = min(best_s(f"read{streams}", share // streams) for streams in STREAMS)
-    flops = cores * rounds * chains * target.lanes * (4 if dot else 2)
+    flops *= cores * rounds
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), target.machine)
     return Hardware(name, cores, target.name, share * cores / read_s, flops / best_s("multiply", rounds))
@@ -152,6 +155,19 @@ def _arithmetic(target: Target, chains: int, dot: bool) -> str:
         after += f"store volatile {sums} %new{c}, ptr %memory\n"
     declaration = f"\ndeclare {sums} @{name}({sums}, {factor}, {factor})"
     return _loop("multiply", 1, before, phis + body, after) + declaration
+
+
+def _amx_arithmetic() -> str:
+    """Four independent products of whole matrix registers."""
+    shapes = bytes([1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[16] * 8, *[0] * 8])
+    products = (f"call void @llvm.x86.tdpbf16ps(i8 {c}, i8 {4 + c // 2}, i8 {6 + c % 2})\n" for c in range(4))
+    loop = _loop(
+        "multiply", 1, "call void @llvm.x86.ldtilecfg(ptr @shapes)", _COUNTER + "".join(products), ""
+    )
+    return f"""{loop}
+        @shapes = private constant [64 x i8] [{", ".join(f"i8 {byte}" for byte in shapes)}]
+        declare void @llvm.x86.ldtilecfg(ptr)
+        declare void @llvm.x86.tdpbf16ps(i8, i8, i8)"""
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def _map_mailboxes(peers: Peers, local: range) -> list[Tensor]:
 
 
 def _connect_sockets(peers: Peers, local: range) -> dict[int, socket.socket]:
-    """Each rank calls those of lower nodes, and proves itself with a password that only the group has seen."""
+    """Each rank calls those of lower nodes, and proves itself with a password that only the group knows."""
     host = _listening_address(peers.local_address)
     family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
     passwords = {rank: secrets.token_hex(16) for rank in range(local.stop, peers.size)}

@@ -18,10 +18,10 @@ T = TypeVar("T")
 _DTYPES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
 _BLOCK_ROWS = 96  # of activations, which stay in a core's L2 cache while the weights stream past
 _ATTENTION_ROWS = 48
-_ITEM_VALUES = 8192  # less work than this is not worth handing to another thread
+_ITEM_VALUES = 4096  # less work than this is not worth handing to another thread
 _ITEM_CHANNELS = 64
 _MAX_VOCABULARY = SCRATCH_BYTES // 8 - 1024
-_MAX_COLUMNS = SCRATCH_BYTES // 4 // 16
+_MAX_COLUMNS = SCRATCH_BYTES // 4 // 32 - 256
 
 
 def _ceil_div(value: int, divisor: int) -> int:

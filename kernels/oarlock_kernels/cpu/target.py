@@ -1,5 +1,6 @@
 """The kinds of processor that the kernels are compiled for, and sizes that Python and they both rely on."""
 
+import ctypes
 import os
 import platform
 from dataclasses import dataclass
@@ -22,12 +23,21 @@ class Target:
     cpu: str
     features: tuple[str, ...] = ()
     lanes: int = 8  # float32s in a vector; LLVM splits it where registers are narrower
-    tile_rows: int = 6  # as many as leave registers for the operands
+    register_rows: int = 6  # as many rows of sums as leave vector registers for the operands
 
     @property
     def panel(self) -> int:
         """The columns of a register tile."""
         return 2 * self.lanes
+
+    @property
+    def has_amx(self) -> bool:
+        """Intel's matrix registers, which multiply bfloat16s."""
+        return "amx-bf16" in self.features
+
+    @property
+    def tile_rows(self) -> int:
+        return 32 if self.has_amx else self.register_rows
 
     @property
     def has_dot(self) -> bool:
@@ -39,21 +49,27 @@ _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "movbe", "lzcnt")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 TARGETS = (  # the fastest first
-    Target("avx512bf16", "x86_64", "x86-64-v4", (*_AVX512, "avx512bf16"), lanes=16, tile_rows=12),
-    Target("avx512", "x86_64", "x86-64-v4", _AVX512, lanes=16, tile_rows=12),
+    Target("amx", "x86_64", "x86-64-v4", (*_AVX512, "avx512bf16", "amx-tile", "amx-bf16"), 16, 12),
+    Target("avx512bf16", "x86_64", "x86-64-v4", (*_AVX512, "avx512bf16"), lanes=16, register_rows=12),
+    Target("avx512", "x86_64", "x86-64-v4", _AVX512, lanes=16, register_rows=12),
     Target("avx2", "x86_64", "x86-64-v3", _AVX2),
-    Target("sse2", "x86_64", "x86-64", tile_rows=3),
+    Target("sse2", "x86_64", "x86-64", register_rows=3),
     Target("neon", "aarch64", "generic"),
 )
 
 
 def runnable_targets() -> list[Target]:
     features = binding.get_host_cpu_features()
-    return [
+    targets = [
         target
         for target in TARGETS
         if target.machine == platform.machine() and all(features.get(name) for name in target.features)
     ]
+    # Linux lends the matrix registers only to a process that asks: arch_prctl(REQ_XCOMP_PERM, XTILEDATA).
+    if targets and targets[0].has_amx and ctypes.CDLL(None).syscall(158, 0x1023, 18):
+        # On these processors, the vector dot product has half the rate of float32 multiply-adds.
+        return [target for target in targets if not target.has_dot]
+    return targets
 
 
 def host_target() -> Target:

@@ -68,7 +68,7 @@ def _fold_scores(
 ) -> None:
     """Turns scores[start:stop] into a row of `weights`, for a query that sees [first, end) of them.
 
-    `state` is the query's weighted values [width], then the sum of its weights and its top score, a vector each.
+    `state` is the query's weighted values [width], the sum of its weights [LANES], its top score [LANES].
     """
     if softcap:
         for i in range(start, stop, LANES):
@@ -147,7 +147,7 @@ def attend(
     scores = floats(pages + 4 * _SPAN // SEGMENT)
     weights = raw(scores + TILE_ROWS * _SCORES_STRIDE)
     states = floats(weights + operand_bytes(dtype, _SPAN))
-    queries = raw(states + rows * state_size)
+    queries = raw(states + (rows + TILE_ROWS) * state_size)
     for row in range(rows):
         query = qkv + ((token + row // heads) * qkv_stride + (head + row % heads) * dim)
         to = queries + row // TILE_ROWS * operand_bytes(dtype, width)
@@ -163,10 +163,8 @@ def attend(
         next_table, next_head, next_span, next_last = table, kv_head, span + _SPAN, last_key
         if next_span > last_key and sequence < num_decodes:
             following = (sequence + 1) % num_decodes
-            next_table, next_head = (
-                block_tables + seats[following] * tables_stride,
-                kv_head + (following == 0),
-            )
+            next_table = block_tables + seats[following] * tables_stride
+            next_head = kv_head + (following == 0)
             next_span, next_last = 0, context_lens[following] - 1
         for i in range(_SPAN // SEGMENT + 1):
             key = least(most(span + i * SEGMENT, first_key), last_key)
@@ -189,21 +187,8 @@ def attend(
             for key in range(start, stop, PANEL):
                 page = pages + 2 * key // SEGMENT
                 keys, apart = cache + page[0], page[2] - page[0] if LANES == SEGMENT else second
-                tile(
-                    dtype,
-                    count,
-                    width // SEGMENT,
-                    a,
-                    keys,
-                    apart,
-                    step,
-                    words(0),
-                    keys + half_page,
-                    step,
-                    scores + key,
-                    _SCORES_STRIDE,
-                    False,
-                )
+                tile(dtype, count, width // SEGMENT, a, keys, apart, step, words(0),
+                     keys + half_page, step, scores + key, _SCORES_STRIDE, False)  # fmt: skip
             for row in range(count):
                 end = position + (top + row) // heads + 1 - span
                 own, state = scores + row * _SCORES_STRIDE, states + (top + row) * state_size
@@ -213,21 +198,8 @@ def attend(
             segments, seen, step = (stop - start) // SEGMENT, pages + 2 * start // SEGMENT, 2 * PANEL * size
             for i in range(0, width, PANEL):
                 keys, sums = cache + i * SEGMENT * size, states + (top * state_size + i)
-                tile(
-                    dtype,
-                    count,
-                    segments,
-                    weights,
-                    keys + half_page,
-                    second,
-                    step,
-                    seen,
-                    keys,
-                    step,
-                    sums,
-                    state_size,
-                    True,
-                )
+                tile(dtype, count, segments, weights, keys + half_page, second, step, seen,
+                     keys, step, sums, state_size, True)  # fmt: skip
 
     for row in range(rows):
         state = states + row * state_size

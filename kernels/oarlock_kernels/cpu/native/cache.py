@@ -96,7 +96,7 @@ def rotate_and_cache(
     key_norm: Floats,
     eps: float,
 ) -> None:
-    """An item is one KV head of one token, and its query heads. The last token is first, so decodes are last."""
+    """An item is one KV head of one token, and its query heads. Tokens run backwards: decodes are last."""
     token, kv_head = num_tokens - 1 - item // num_kv, item % num_kv
     row, spare = qkv + token * qkv_stride, scratch + 8
     angles = floats(spare) if address(cos_sin) else cos_sin

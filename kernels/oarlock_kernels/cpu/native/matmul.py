@@ -74,9 +74,8 @@ def matmul(
         count = least(tile_rows, rows - index * tile_rows)
         share = ahead + index * ahead_step * segments * SEGMENT // 2
         operand = a + index * a_bytes
-        tile(
-            dtype, count, segments, operand, b, second, step, words(0), share, ahead_step, sums, PANEL, False
-        )
+        tile(dtype, count, segments, operand, b, second, step, words(0),
+             share, ahead_step, sums, PANEL, False)  # fmt: skip
         for row in range(count):
             result = sums + row * PANEL
             to_row = out + (first + index * tile_rows + row) * columns

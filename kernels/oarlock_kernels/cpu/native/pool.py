@@ -19,6 +19,7 @@ from oarlock_kernels.cpu.native.language import (
     syscall,
     words,
 )
+from oarlock_kernels.cpu.native.machine import prepare_thread
 from oarlock_kernels.cpu.native.signals import SYS_YIELD, post, spin_until, wait_until
 from oarlock_kernels.cpu.target import LINE_WORDS
 
@@ -55,6 +56,7 @@ def _take_part(thread: int, scratch: Words, pool: Words, threads: int, first: in
 @kernel
 def run_tape(length: int, scratch: Words, pool: Words, threads: int, tape: Words) -> int:
     """Stops at the first op of one item that returns an error, and returns that."""
+    prepare_thread()
     at = 0
     while at < length:
         op = tape + at
@@ -77,6 +79,7 @@ def run_tape(length: int, scratch: Words, pool: Words, threads: int, tape: Words
 
 @kernel
 def work(thread: int, scratch: Words, pool: Words, threads: int) -> None:
+    prepare_thread()
     end = 0
     while True:
         for _ in range(_WORKER_ROUNDS):
