@@ -34,7 +34,10 @@ def cramped(folder, size):
 
 
 def whole_logprobs(rows):
-    ids, values = torch.tensor([row.top_ids for row in rows]), torch.tensor([row.top_logprobs for row in rows])
+    ids, values = (
+        torch.tensor([row.top_ids for row in rows]),
+        torch.tensor([row.top_logprobs for row in rows]),
+    )
     return torch.zeros_like(values).scatter(1, ids, values)
 
 
@@ -68,7 +71,9 @@ def test_family_equals_transformers_chunked_batched_and_preempted(tiny, family, 
 def check_embeddings_as_input(ranks, folder):
     model, prompt = transformers_model(folder), random_tokens(30)
     rows = torch.randn(22, HIDDEN_SIZE, generator=torch.Generator().manual_seed(1))
-    [answer] = ranks.generate([Request(id=10, prompt=prompt, sampling=UNSCORED_PROMPT, spans=[span(4, 22, rows)])])
+    [answer] = ranks.generate(
+        [Request(id=10, prompt=prompt, sampling=UNSCORED_PROMPT, spans=[span(4, 22, rows)])]
+    )
     embeddings = model.get_input_embeddings()(torch.tensor([prompt + answer.tokens]))
     embeddings[0, 4:26] = rows
     assert_follows(answer, model(inputs_embeds=embeddings, use_cache=False).logits[0])
@@ -78,7 +83,9 @@ def check_two_images_across_chunks(ranks, folder):
     grids, prompt, spans, images = [(1, 8, 12), (1, 10, 4)], [], [], []
     for seed, grid in enumerate(grids):
         num_patches = grid[1] * grid[2]
-        images.append(torch.randn(num_patches, 3 * 2 * 14 * 14, generator=torch.Generator().manual_seed(seed)))
+        images.append(
+            torch.randn(num_patches, 3 * 2 * 14 * 14, generator=torch.Generator().manual_seed(seed))
+        )
         prompt += [*random_tokens(3, seed), VISION_START]
         spans.append(span(len(prompt), num_patches // 4, images[-1], grid))
         prompt += [IMAGE_TOKEN] * (num_patches // 4) + [VISION_END]
@@ -112,7 +119,9 @@ def test_published_model_equals_transformers(name, size):
     config = EngineConfig(model=name, dtype="float32", tensor_parallel_size=size, max_num_batched_tokens=8)
     folder = fetch(config).folder
     tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
-    prompts = [tokenizer.encode(text).ids for text in ("A river is", "The rowers pulled hard, and by dusk the")]
+    prompts = [
+        tokenizer.encode(text).ids for text in ("A river is", "The rowers pulled hard, and by dusk the")
+    ]
     sampling = Sampling(max_tokens=10, logprobs=5)
     answers = generate(config, [Request(id=i, prompt=p, sampling=sampling) for i, p in enumerate(prompts)])
     model = transformers_model(folder)

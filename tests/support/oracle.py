@@ -33,7 +33,9 @@ def expected_logits(folder, tokens, **inputs):
     return _last_model(folder)(torch.tensor([tokens]), use_cache=False, **inputs).logits[0]
 
 
-def load_rank(folder, rank=0, size=1, shard_path=None, advance=lambda: None, kernels=ReferenceKernels, **flags):
+def load_rank(
+    folder, rank=0, size=1, shard_path=None, advance=lambda: None, kernels=ReferenceKernels, **flags
+):
     """One rank's model in this process. Its collectives do nothing, so only a group of one can answer."""
     config = EngineConfig(model=str(folder), tensor_parallel_size=size, **{"dtype": "float32"} | flags)
     spec = read_spec(folder, config)

@@ -5,9 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from oarlock.config.errors import StartError
+from oarlock.config.host import free_memory_bytes
 from oarlock.models.shard_file import ShardFile
 from oarlock.models.sources import Part, Source
 from oarlock_kernels.ops import Kernels, Matrix
+
+SPARE_BYTES = 128 << 20
 
 
 class Weights:
@@ -59,6 +63,8 @@ class Weights:
         lengths = [part.sliced_shape[0] for part in parts]
         shape = (sum(lengths), *parts[0].sliced_shape[1:])
         whole = torch.empty(shape, dtype=dtype or self.kernels.dtype, device=self.kernels.device)
+        if whole.is_cpu and whole.nbytes >= 1 << 20:
+            _check_room(whole.nbytes, parts[0].name)
         for part, rows in zip(parts, whole.split(lengths), strict=True):
             self.source.read_into(rows, part)
             self.advance()
@@ -76,3 +82,12 @@ class Weights:
 
     def tensor(self, key: str, make: Callable[[], Tensor]) -> Tensor:
         return self.packed(key, lambda: Matrix(make(), 0, 0)).packed
+
+
+def _check_room(num_bytes: int, name: str) -> None:
+    """Says so before the kernel ends the container without a word. Packing needs a second copy."""
+    if free_memory_bytes() < 2 * num_bytes + SPARE_BYTES:
+        raise StartError(
+            f"The weights do not fit in memory, which ran out at {name}: raise the memory limit, "
+            "or spread the group over more machines."
+        )
