@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import signal
 import socket
 import sys
 
@@ -95,11 +96,11 @@ async def _run(options: argparse.Namespace) -> None:
     client = await Client.connect(options.kubeconfig, options.context)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(client.close)
-        await _await_crd(client, next(iter(options.namespace), None))
         identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         election = Election(client, options.operator_namespace, options.lease_name, identity)
         controller = Controller(client, election, settings, options.namespace)
         stack.push_async_callback((await _serve(controller, options.port)).cleanup)
+        await _await_crd(client, next(iter(options.namespace), None))
         await handlers.run(client, controller, options.namespace)
 
 
@@ -109,6 +110,8 @@ def main() -> None:
     logging.getLogger().setLevel(options.log_level.upper())
     # kopf logs each handled event at INFO.
     logging.getLogger("kopf").setLevel(max(logging.WARNING, logging.getLogger().level))
+    # PID 1 ignores a signal that has no handler, and kopf sets its own only later.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         asyncio.run(_run(options))
     except ConfigException as error:

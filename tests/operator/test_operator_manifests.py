@@ -1,11 +1,16 @@
 """The objects that the operator writes, and the files generated from its models."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from oarlock_operator.plan.observed import Cause, Node, Pod
+from oarlock.cli.serve import parse_settings
+from oarlock.group.messages import Failure, RankStatus, Status
+from oarlock_operator.plan.advice import ADVICE
+from oarlock_operator.plan.observed import Cause, Node, Pod, Report
 from oarlock_operator.spec.crd import custom_resource_definition
 from oarlock_operator.spec.generate import generated_files
 from support.world import SETTINGS, World
@@ -35,6 +40,46 @@ def test_kubectl_explain_has_a_description_of_every_field():
 
     schema = custom_resource_definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     assert list(undescribed(schema, "")) == [".apiVersion", ".kind", ".metadata"]
+
+
+def test_the_runbook_covers_every_reason_that_has_advice():
+    runbook = (ROOT / "docs/runbook.md").read_text()
+    assert [reason for reason in ADVICE if f"`{reason}`" not in runbook] == []
+
+
+def test_the_engine_understands_the_command_that_a_worker_gets(monkeypatch):
+    model = {"name": "org/model", "revision": "v2", "servedNames": ["gpt"]}
+    engine = {"maxModelLen": 512, "dtype": "float32", "args": ["--seed", "7"]}
+    world = World(model=model, engine=engine, group={"size": 2, "ranksPerPod": 2}).run(1)
+    container = world.member(0, 1).container
+    values = {variable["name"]: variable.get("value", "key") for variable in container["env"]}
+
+    def expand(text):
+        return re.sub(r"\$\((\w+)\)", lambda match: values[match[1]], text)
+
+    monkeypatch.setenv("OARLOCK_GROUP_SECRET", expand(values["OARLOCK_GROUP_SECRET"]))
+    settings, ignored = parse_settings([*map(expand, container["command"][2:]), *container["args"]])
+    assert not ignored
+    assert (settings.engine.tensor_parallel_size, settings.engine.nnodes, settings.engine.node_rank) == (
+        4,
+        2,
+        1,
+    )
+    assert (settings.engine.model, settings.engine.max_model_len, settings.engine.seed) == (
+        "org/model",
+        512,
+        7,
+    )
+    assert settings.group_secret == "key.1"
+
+
+def test_the_operator_understands_the_engines_status():
+    failure = Failure(time=5.0, rank=1, node_rank=1, reason="Frozen", message="No beat.", recovered_in=1.5)
+    rank = RankStatus(rank=0, node_rank=0, pid=7, host="pod", step=1, heartbeat_age=0.25)
+    status = Status(instance="a", epoch=2, missing=[1], leader_age=0.5, ranks=[rank], failures=[failure])
+    report = Report.model_validate_json(msgspec.json.encode(status))
+    for parsed in (report, *report.ranks, *report.failures):
+        assert parsed.model_fields_set == type(parsed).model_fields.keys()
 
 
 def test_ranks_follow_the_gpu_limit():
