@@ -49,7 +49,7 @@ def test_the_runbook_covers_every_reason_that_has_advice():
 
 def test_the_engine_understands_the_command_that_a_worker_gets(monkeypatch):
     model = {"name": "org/model", "revision": "v2", "servedNames": ["gpt"]}
-    engine = {"maxModelLen": 512, "dtype": "float32", "args": ["--seed", "7"]}
+    engine = {"maxModelLen": 512, "dtype": "float32", "args": ["--max-num-seqs", "7"]}
     world = World(model=model, engine=engine, group={"size": 2, "ranksPerPod": 2}).run(1)
     container = world.member(0, 1).container
     values = {variable["name"]: variable.get("value", "key") for variable in container["env"]}
@@ -65,7 +65,7 @@ def test_the_engine_understands_the_command_that_a_worker_gets(monkeypatch):
         2,
         1,
     )
-    assert (settings.engine.model, settings.engine.max_model_len, settings.engine.seed) == (
+    assert (settings.engine.model, settings.engine.max_model_len, settings.engine.max_num_seqs) == (
         "org/model",
         512,
         7,
