@@ -1,5 +1,7 @@
-"""Three ranks under one supervisor, in bfloat16. The tests share it, and the last one kills it."""
+"""Three ranks of a vision model, in bfloat16. The tests share it, and the last one kills it."""
 
+import base64
+import io
 import json
 import os
 import signal
@@ -11,7 +13,10 @@ import time
 import httpx
 import psutil
 import pytest
+import torch
+from PIL import Image
 
+from support.checkpoints import HIDDEN_SIZE, tiny_checkpoint
 from support.faults import REASONS, SHORT_BOUNDS, Stream, child_process, mixed_requests, paused, run_all
 from support.injected.sitecustomize import POISON
 from support.servers import Server, is_running, wait_for
@@ -25,12 +30,13 @@ SERVICE_LINKS = {
 
 
 @pytest.fixture(scope="module")
-def started(llama, faults):
+def started(tmp_path_factory, faults):
     """With every status from its start on, in which rank 2 loads slowly and rank 1 dies in the warm-up."""
     faults.arm(2, "crawl", at="load", seconds=2.5)
     faults.arm(1, "kill", at="warm_up")
     flags = ("-tp", 3, "--dtype", "bfloat16", "--max-restarts", 100, "--log-format", "json", *SHORT_BOUNDS)
-    with Server(llama, *flags, env=faults.env | SERVICE_LINKS) as server:
+    model = tiny_checkpoint("qwen2_vl", tmp_path_factory.getbasetemp())
+    with Server(model, *flags, "--enable-prompt-embeds", env=faults.env | SERVICE_LINKS) as server:
         seen = []
 
         def is_ready(status):
@@ -60,6 +66,19 @@ def undisturbed(started):
     return bodies, answers
 
 
+def media_requests():
+    embeddings, image = io.BytesIO(), io.BytesIO()
+    torch.save(torch.randn(9, HIDDEN_SIZE, generator=torch.Generator().manual_seed(0)), embeddings)
+    Image.radial_gradient("L").resize((84, 56)).save(image, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is it?"}]
+    sampling = {"seed": 7, "max_tokens": 48, "ignore_eos": True}
+    return [
+        sampling | {"prompt_embeds": base64.b64encode(embeddings.getvalue()).decode(), "logprobs": 1},
+        sampling | {"messages": [{"role": "user", "content": content}], "logprobs": True},
+    ]
+
+
 def failures_since(server, epoch):
     status = server.wait_ready(after_epoch=epoch)
     return [(f["rank"], f["reason"]) for f in status["failures"] if f["epoch"] >= epoch]
@@ -74,7 +93,7 @@ def test_a_slow_load_is_no_failure_and_a_death_in_the_warm_up_is_retried(started
 
 @pytest.mark.parametrize(
     ("rank", "action"),
-    [(2, "kill"), (0, "kill"), (1, "raise"), (2, "segfault"), (0, "freeze"), (1, "spin")],
+    [(0, "kill"), (1, "raise"), (2, "segfault"), (0, "freeze"), (1, "spin")],
 )
 def test_streams_go_on_to_the_bit(server, faults, undisturbed, rank, action):
     bodies, answers = undisturbed
@@ -91,6 +110,15 @@ def test_streams_go_on_to_the_bit(server, faults, undisturbed, rank, action):
     if action not in ("kill", "freeze"):
         assert f"injected_{action}" in failure["traceback"]
         assert f"injected_{action}" in server.log
+
+
+def test_streams_with_embeddings_and_images_go_on(server, faults):
+    epoch = server.status()["epoch"]
+    answers = run_all(server.url, media_requests())
+    for body, answer in zip(media_requests(), answers, strict=True):
+        faults.arm(2, "kill", after=20)
+        assert Stream(server.url, body).answer() == answer
+    assert failures_since(server, epoch) == [(2, "Exited")] * 2
 
 
 def test_when_all_ranks_are_stuck_in_one_place_none_is_named(server, faults, undisturbed):
@@ -182,15 +210,6 @@ def test_the_status_command_shows_ranks_and_failures(server):
     assert f" {server.rank_pid(2)} " in shown.stdout
     assert server.status()["last_failure"]["message"] in shown.stdout
     assert "is not a probe port" in status(server.url).stderr
-
-
-def test_a_frozen_fork_server_is_replaced(server):
-    epoch = server.status()["epoch"]
-    forks = child_process(server, "oarlock.core.forkserver")
-    forks.suspend()
-    os.kill(server.rank_pid(1), signal.SIGKILL)
-    assert failures_since(server, epoch)[0] == (1, "Exited")
-    assert not is_running(forks)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import msgspec
 
 from oarlock.config.errors import StartError
 from oarlock.config.recovery import MemberConfig
-from oarlock.group.children import Loaded, begin_child, die_with_parent, report
+from oarlock.group.children import ChildLaunch, Preload, begin_child, die_with_parent, report
 from oarlock.group.messages import Fault
 from oarlock.group.record import RankRecord
 from oarlock.messages.launch import RankLaunch
@@ -24,23 +24,32 @@ _MAX_REQUEST_BYTES = 1 << 18
 
 def main() -> None:
     launch, channel = begin_child("fork server")
-    gc.disable()  # imports make no garbage, and collecting takes a fifth of their time
+    gc.disable()  # imports make little garbage, and looking for it slows them
     try:
-        from oarlock.core import rank, wrapper  # noqa: F401
-
-        rank.preload(launch.engine)
+        _serve(launch, channel)
     except StartError as error:
-        return report(channel, Fault("Refused", str(error)))
+        report(channel, Fault("Refused", str(error)))
     except ImportError as error:
-        return report(channel, Fault("Refused", f"The engine is not fully installed: {error}."))
-    gc.freeze()  # or a collection in a rank would copy every page that it shares with this process
-    gc.enable()
-    report(channel, Loaded())
+        report(channel, Fault("Refused", f"The engine is not fully installed: {error}."))
+
+
+def _serve(launch: ChildLaunch, channel: socket.socket) -> NoReturn:
+    from oarlock.core import rank, wrapper  # noqa: F401
+    from oarlock.models import load
+
+    rank.preload(launch.engine)
     supervisor_pid = os.getppid()
     while True:
         request, fds, _, _ = socket.recv_fds(channel, _MAX_REQUEST_BYTES, maxfds=4)
         if not request:
             os._exit(0)
+        if not fds:
+            wanted = msgspec.json.decode(request, type=Preload)
+            load.preload(wanted.checkpoint, launch.engine)
+            gc.freeze()  # or a collection in a rank would copy every page that it shares with this process
+            gc.enable()
+            report(channel, wanted)
+            continue
         if (go_between := os.fork()) == 0:
             channel.close()
             _fork_rank(msgspec.json.decode(request, type=RankLaunch), launch.member, fds, supervisor_pid)

@@ -28,8 +28,10 @@ class ChildLaunch(Struct, frozen=True, kw_only=True):
     pin: Pin | None = None  # the leader's, for a worker's fetch
 
 
-class Loaded(Struct, frozen=True, tag=True):
-    """The fork server has imported everything."""
+class Preload(Struct, frozen=True, tag=True):
+    """Asks the fork server to import what a checkpoint needs. It is sent back once that is done."""
+
+    checkpoint: str
 
 
 def begin_child(name: str) -> tuple[ChildLaunch, socket.socket]:

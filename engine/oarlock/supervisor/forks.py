@@ -5,7 +5,7 @@ import socket
 
 import msgspec
 
-from oarlock.group.children import ChildLaunch, Loaded
+from oarlock.group.children import ChildLaunch, Preload
 from oarlock.group.messages import FAILED, REFUSED, Ending, Fault
 from oarlock.group.verdicts import Pulse
 from oarlock.messages.launch import RankLaunch
@@ -24,7 +24,18 @@ class ForkServer:
         self.ending: Ending | None = None
         self._settings = settings
         self._deaths = 0
+        self._wanted: Preload | None = None
+        self._preloaded: Preload | None = None
         self._start()
+
+    def prepare(self, checkpoint: str) -> None:
+        """Call it in every turn."""
+        self._wanted = Preload(checkpoint)
+        self.child.channel.tell(self._wanted)
+
+    @property
+    def loaded(self) -> bool:
+        return self._preloaded is not None and self._preloaded == self._wanted
 
     def fork(self, launch: RankLaunch, fds: list[int]) -> None:
         """If the request is lost, so are the descriptors, and the rank's channel ends."""
@@ -38,7 +49,7 @@ class ForkServer:
             if isinstance(message, Fault):
                 self.ending = Ending(REFUSED, message.message)
             else:
-                self.loaded, self._deaths = True, 0
+                self._preloaded, self._deaths = message, 0
         if (code := self.child.collect(exits)) is None or self.ending:
             return
         self._deaths += 1
@@ -52,7 +63,8 @@ class ForkServer:
         if self.ending:
             return
         config = self._settings.recovery
-        self._rests += self.loaded and not owes_rank  # at rest it needs no sign of life
+        # At rest it needs no sign of life.
+        self._rests += self._wanted is None or (self.loaded and not owes_rank)
         vitals = read_vitals(self.child.pid)
         self._pulse.observe(self._rests, vitals)
         patient = not self.loaded and vitals.state != "stopped"
@@ -61,13 +73,13 @@ class ForkServer:
             self.child.kill()
 
     def _start(self) -> None:
-        self.loaded = False
+        self._preloaded = None
         self._pulse = Pulse()
         self._rests = 0
-        self.child: Child[Loaded | Fault] = Child(
+        self.child: Child[Preload | Fault] = Child(
             "oarlock.core.forkserver",
             lambda fd: ChildLaunch(engine=self._settings.engine, member=self._settings.member, channel_fd=fd),
-            Loaded | Fault,
+            Preload | Fault,
             socket_type=socket.SOCK_SEQPACKET,
             env=_ENVIRONMENT,
         )

@@ -51,6 +51,8 @@ class Member:
     def poll(self, exits: Exits) -> None:
         self._forks.poll(exits)
         self._poll_fetch(exits)
+        if self.checkpoint:
+            self._forks.prepare(self.checkpoint.folder)
         for rank in self.ranks:
             rank.poll(exits)
 
