@@ -233,7 +233,7 @@ def test_a_stream_joins_to_the_unstreamed_answer(api, path, fields):
         joined = join([c for event in events for c in event["choices"] if c["index"] == choice["index"]])
         if path == CHAT:
             joined["message"] = {"reasoning": None, "refusal": None} | joined.pop("delta")
-        assert joined == choice
+        assert dict.fromkeys(choice) | joined == choice
 
 
 def test_tokenize_and_detokenize_agree_with_generation_at_any_length(api):

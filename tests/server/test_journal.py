@@ -32,7 +32,7 @@ class Group:
 
     def __init__(self, recovery_timeout_s=600, **limits):
         self.metrics = Metrics("model", 100, 10, {})
-        self.journal = Journal(ServerConfig(**limits), self.metrics, self._connect, recovery_timeout_s)
+        self.journal = Journal(ServerConfig(**limits), self.metrics, self._connect, recovery_timeout_s, 4)
         self.epoch, self.socket, self.running = 0, None, {}
         self.recover()
 
@@ -110,7 +110,9 @@ def test_no_order_of_events_changes_a_text_or_leaves_anything_held(events):
             for event in events:
                 if event.startswith("open"):
                     jobs.append(
-                        group.open(n=2, streams=len(jobs) % 2, stop=["23"] if "stop" in event else [])
+                        group.open(
+                            n=1 + len(jobs) % 6, streams=len(jobs) % 2, stop=["23"] if "stop" in event else []
+                        )
                     )
                 elif event == "leave" and jobs:
                     group.journal.release(jobs.pop(len(jobs) // 2))
@@ -120,7 +122,7 @@ def test_no_order_of_events_changes_a_text_or_leaves_anything_held(events):
                     group.recover()
                 elif event == "step":
                     await group.step()
-            await group.step(5)
+            await group.step(15)
             for job in jobs:
                 pieces = await group.journal.take(job)
                 texts = {"".join(p.text for p in pieces if p.index == c.index) for c in job.choices}
@@ -202,3 +204,24 @@ async def test_prompts_count_as_queued_until_their_first_token():
         await group.step()
         group.journal.release(group.open(prompt=[1] * 10))
         assert group.open(prompt=[1] * 10)
+
+
+@in_a_loop
+async def test_a_request_with_more_choices_than_seats_leaves_seats_for_others():
+    with Group() as group:
+        job = group.open(max_tokens=2, n=9)
+        for _ in range(10):
+            group.read_commands()
+            assert 1 <= len(group.running) <= 2
+            await group.step()
+        assert sorted(await group.text(job)) == sorted("01" * 9)
+
+
+@in_a_loop
+async def test_no_request_is_lost_while_rank_0_reads_nothing():
+    with Group() as group:
+        for _ in range(3000):
+            group.open()
+        while len(group.running) < 3000 and group.socket.poll(10_000):
+            group.read_commands()
+        assert len(group.running) == 3000

@@ -58,6 +58,7 @@ def test_every_form_of_prompt_gets_the_servers_answer(llm, api):
     assert tokens(llm.chat(user("Good morning"), GREEDY)) == [api.tokens(CHAT)]
     assert tokens(llm.chat([user("Good morning")] * 2, GREEDY)) == [api.tokens(CHAT)] * 2
     assert llm.generate([]) == []
+    assert llm.get_tokenizer().encode("A river is") == ids
 
 
 def test_embeddings_are_answered_as_their_tokens_are(llm, tiny):

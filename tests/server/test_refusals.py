@@ -119,6 +119,12 @@ def test_a_malformed_body_is_refused_with_the_cause(api, body, cause):
     assert cause in response.json()["error"]["message"]
 
 
+def test_the_arguments_of_past_calls_are_bounded_as_a_body_is(api):
+    call = {"function": {"name": "f", "arguments": "[" + "{}," * 200_000 + "{}]"}}
+    assert "objects" in api.refusal(CHAT, messages=[{"role": "assistant", "tool_calls": [call]}])["message"]
+    assert "parts" in api.refusal(CHAT, messages=user(["a"] * 20_000))["message"]
+
+
 def test_brackets_inside_strings_are_no_nesting(api):
     assert api.choice(user='\\"[{,\\' * 1000, other=["\\", "[" * 1000]) == api.choice()
 

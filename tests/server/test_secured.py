@@ -45,7 +45,7 @@ def server(tiny, folder):
         *("--override-generation-config", '{"temperature": 0, "max_new_tokens": 12}'),
         *("--chat-template", folder / "template.jinja", "--trust-request-chat-template"),
         *("--default-chat-template-kwargs", '{"greeting": "Hello"}', "--served-model-name", NAME),
-        *("--allowed-origins", "https://app.example"),
+        *("--allowed-origins", "https://app.example", "--root-path", "/llm"),
     )
     with serve(tiny, *flags, *PATIENT) as server:
         yield server
@@ -74,6 +74,12 @@ def test_every_route_but_health_and_metrics_needs_a_key(api, server, trust):
     assert open_paths == {"/health", "/ping", "/metrics"}
     del stranger.headers["Authorization"]
     assert stranger.post(COMPLETIONS, json={"prompt": "a"}).json() == {"error": "Unauthorized"}
+
+
+def test_paths_work_with_and_without_the_root_path(api, server, trust):
+    assert api.http.get("/llm/version").json() == api.http.get("/version").json()
+    stranger = connect(server, trust, "wrong").http
+    assert [stranger.get(path).status_code for path in ("/llm/health", "/llm/version")] == [200, 401]
 
 
 def test_keys_follow_their_file(server, trust, folder):

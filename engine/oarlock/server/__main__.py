@@ -84,8 +84,8 @@ async def _drain(frontend: Frontend, gate: Gate, draining: asyncio.Event) -> Non
 
 
 def _configure(launch: ApiLaunch, gate: Gate) -> uvicorn.Config:
-    origins, tls = launch.server.allowed_origins, tls_context(launch.server)
-    return uvicorn.Config(
+    origins = launch.server.allowed_origins
+    config = uvicorn.Config(
         CORSMiddleware(gate, origins, allow_methods=["*"], allow_headers=["*"]) if origins else gate,
         http=BoundedProtocol,
         ws="none",
@@ -94,12 +94,13 @@ def _configure(launch: ApiLaunch, gate: Gate) -> uvicorn.Config:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        root_path=launch.server.root_path,
         backlog=4096,
         timeout_keep_alive=IDLE_CONNECTION_TIMEOUT_S,
         timeout_graceful_shutdown=LAST_WORDS_S,
-        ssl_context_factory=(lambda *_: tls) if tls else None,
     )
+    config.load()
+    config.ssl = tls_context(launch.server)
+    return config
 
 
 def main() -> None:

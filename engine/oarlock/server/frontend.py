@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 
 from oarlock.config.engine import EngineConfig
 from oarlock.config.recovery import RecoveryConfig
@@ -36,12 +37,16 @@ class Model:
         self.admission = Admission(config, checkpoint, tokenizer, capacity)
         self.metrics = Metrics(frontend.names[0], capacity.max_model_len, capacity.num_blocks, cache_settings)
         self.journal = Journal(
-            config, self.metrics, frontend.link.connect_core, frontend.recovery.recovery_timeout
+            config,
+            self.metrics,
+            frontend.link.connect_core,
+            frontend.recovery.recovery_timeout,
+            engine.max_num_seqs,
         )
         # A file in memory cannot be left behind.
         self._tokenizer_fd = os.memfd_create("tokenizer.json")
         path = f"/proc/{os.getpid()}/fd/{self._tokenizer_fd}"
-        tokenizer.backend.save(path, pretty=False)
+        Path(path).write_bytes(tokenizer.source.pipeline.encode())
         self._grammars = Grammars(path, capacity.vocab_size, self.admission.sampling.end_token_ids)
 
     @contextlib.asynccontextmanager

@@ -5,6 +5,7 @@ HEAD_TIMEOUT_S = 30.0
 BODY_TIMEOUT_S = 120.0
 IDLE_CONNECTION_TIMEOUT_S = 120  # above proxies' own, so that they close first and lose no request
 UNREAD_TIMEOUT_S = 300
+MAX_UNQUEUED_REQUESTS = 1024  # open beyond --max-num-queued-reqs: being read, admitted or written
 NUM_LARGEST_BODIES = 8  # bodies being read or admitted share this many times --max-body-bytes
 SMALL_BODY_BYTES = 64 << 10  # never refused for want of that room
 
@@ -15,6 +16,9 @@ MAX_JSON_QUOTES = 1_000_000
 
 MAX_CHOICES = 2048  # prompts times n
 MAX_MESSAGES = 8192
+MAX_MESSAGE_PARTS = 16384  # content parts and tool calls, in all messages
+MAX_TOKENIZED = 2_000_000
+MAX_RENDERED_CHARS = 64 << 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024

@@ -95,6 +95,7 @@ class Metrics:
         self.running = number("vllm:num_requests_running", "Choices in the running batch.")
         self.waiting = number("vllm:num_requests_waiting", "Choices that wait for the scheduler.")
         self.cache_usage = number("vllm:kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.")
+        self.gpu_cache_usage = number("vllm:gpu_cache_usage_perc", "The same, as older routers name it.")
         self.cache_info = Number(
             "vllm:cache_config_info",
             "The KV cache's settings.",
@@ -139,7 +140,7 @@ class Metrics:
         self.running.value = load.num_running
         # Choices also wait on their way to the scheduler, and through a recovery.
         self.waiting.value = max(load.num_waiting, num_open_choices - load.num_running)
-        self.cache_usage.value = load.num_used_blocks / self._num_blocks
+        self.cache_usage.value = self.gpu_cache_usage.value = load.num_used_blocks / self._num_blocks
 
     def text(self) -> str:
         return "".join([metric.text() for metric in self._all])

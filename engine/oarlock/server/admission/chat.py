@@ -10,7 +10,9 @@ from msgspec import Struct
 from oarlock.config.errors import StartError
 from oarlock.config.server import ServerConfig
 from oarlock.server.admission.bodies import ChatBody, EmbedsPart, ImagePart, Message, RefusalPart, TextPart
+from oarlock.server.admission.decoding import check_count, check_structure
 from oarlock.server.errors import BadRequest
+from oarlock.server.limits import MAX_MESSAGE_PARTS
 from oarlock.server.media.prompt import EMBEDS_MARKER
 from oarlock.server.parsers.tools import ToolFields, template_tool_calls, template_tools
 from oarlock.server.text.template import Conversation, compile_template
@@ -37,6 +39,7 @@ class ChatRenderer:
             raise BadRequest(
                 "`continue_final_message` needs `add_generation_prompt` to be false.", "add_generation_prompt"
             )
+        _check_size(body.messages)
         tools = template_tools(tool_fields)
         clients_template = body.chat_template or body.chat_template_kwargs.get("chat_template")
         template = self._choose_template(clients_template, bool(tools))
@@ -108,6 +111,17 @@ class ChatRenderer:
                     plain.append({"type": "text", "text": text})
         # Only the templates of vision models know lists of parts.
         return plain if self._takes_images else "\n".join(part["text"] for part in plain)
+
+
+def _check_size(messages: list[Message]) -> None:
+    calls = [call for message in messages for call in message.tool_calls or ()]
+    num_parts = sum(len(message.content) for message in messages if isinstance(message.content, list))
+    check_count(num_parts + len(calls), MAX_MESSAGE_PARTS, "content parts and tool calls")
+    # A call's arguments are JSON inside a string, which the check of the body did not look into.
+    arguments = [
+        call["function"].get("arguments") for call in calls if isinstance(call.get("function"), dict)
+    ]
+    check_structure(",".join(text for text in arguments if isinstance(text, str)).encode())
 
 
 def _read_template(flag: str) -> str:

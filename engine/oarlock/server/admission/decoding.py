@@ -20,7 +20,7 @@ _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 def decode_fields(data: bytes | bytearray) -> dict[str, Any]:
     data = data.removeprefix(codecs.BOM_UTF8)
-    _check_structure(data)
+    check_structure(data)
     try:
         return msgspec.json.decode(data, type=dict[str, Any])
     except msgspec.ValidationError as error:
@@ -46,19 +46,19 @@ def read_body(fields: dict[str, Any], body_type: type[Body]) -> Body:
         raise BadRequest(f"{error!s:.500}.".replace("`$.", "`"), param[1] if param else None) from None
 
 
-def _check_structure(data: bytes | bytearray) -> None:
+def check_structure(data: bytes | bytearray) -> None:
     """Bounds what parsing would build, and so every later walk over it, in a few passes at C's speed."""
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
     marks = marks.translate(None, _ALL_BUT_STRUCTURE)
-    _check_count(marks.count(b'"'), limits.MAX_JSON_QUOTES, "quotation marks")
+    check_count(marks.count(b'"'), limits.MAX_JSON_QUOTES, "quotation marks")
     outside_strings = b"".join(bytes(marks).split(b'"')[::2])
-    _check_count(outside_strings.count(b","), limits.MAX_JSON_VALUES, "values")
+    check_count(outside_strings.count(b","), limits.MAX_JSON_VALUES, "values")
     depth_changes = outside_strings.translate(_DEPTH_CHANGES, b",")
-    _check_count(len(depth_changes) // 2, limits.MAX_JSON_CONTAINERS, "arrays and objects")
+    check_count(len(depth_changes) // 2, limits.MAX_JSON_CONTAINERS, "arrays and objects")
     depth = max(accumulate(array("b", depth_changes)), default=0)
-    _check_count(depth, limits.MAX_JSON_DEPTH, "levels of nesting")
+    check_count(depth, limits.MAX_JSON_DEPTH, "levels of nesting")
 
 
-def _check_count(count: int, limit: int, things: str) -> None:
+def check_count(count: int, limit: int, things: str) -> None:
     if count > limit:
         raise BadRequest(f"The body has {count} {things}, and the limit is {limit}.")

@@ -53,13 +53,13 @@ class ChatReply(Reply):
         self._finish(shape, choice)
         if pieces[0].logprobs:
             shape.logprobs = ChatLogprobs([self._token_logprob(piece) async for piece in paced(pieces)])
-        if self.returns_ids:
-            shape.token_ids = choice.generated
+        shape.token_ids = choice.generated if self.returns_ids else None
         return shape
 
     async def extras(self) -> dict[str, Any]:
         first = self.job.choices[0]
-        return self._prompt_fields(first) | {"prompt_logprobs": await self.prompt_logprobs(first)}
+        fields = {name: value or None for name, value in self._prompt_fields(first).items()}
+        return fields | {"prompt_logprobs": await self.prompt_logprobs(first)}
 
     async def begin(self, choice: Choice) -> bytes:
         shape = ChatChoice(choice.index, delta=ChatDelta(role=self._role, content=self._echo))

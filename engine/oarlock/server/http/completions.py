@@ -1,7 +1,5 @@
 """The answer of /v1/completions."""
 
-from msgspec import UNSET
-
 from oarlock.messages.requests import Logprobs
 from oarlock.server.admission.bodies import CompletionBody
 from oarlock.server.http.reply import Context, Reply
@@ -28,7 +26,8 @@ class CompletionReply(Reply):
             async for piece in paced(pieces):
                 self._add_logprobs(shape, piece.token, piece.logprobs)
         shape.finish_reason, shape.stop_reason = choice.finish_reason, choice.stop_reason
-        shape.token_ids = choice.generated if self.returns_ids else UNSET
+        shape.token_ids = choice.generated if self.returns_ids else None
+        shape.prompt_token_ids = shape.prompt_token_ids or None
         shape.prompt_logprobs = await self.prompt_logprobs(choice)
         return shape
 

@@ -67,7 +67,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         exchange = scope["exchange"] = Exchange(headers.get(b"x-request-id"), self._room)
-        path = scope["path"].removeprefix(scope["root_path"])
+        path = scope["path"].removeprefix(self._frontend.config.root_path)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -104,6 +104,8 @@ class Gate:
         exchange: Exchange = scope["exchange"]
         if self.refuses:
             raise Unavailable("The server is shutting down.")
+        if self._num_open > self._frontend.config.max_num_queued_reqs + limits.MAX_UNQUEUED_REQUESTS:
+            raise Unavailable("The server is full: too many requests are open.")
         if len(exchange.request_id) > limits.MAX_REQUEST_ID_CHARS:
             raise BadRequest(f"X-Request-Id may have {limits.MAX_REQUEST_ID_CHARS} characters at most.")
         async with exchange.cleanup:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import msgspec
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import Raw, Struct
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -129,9 +129,9 @@ class Reply(ABC):
             answer.usage = Usage(prompt, sent, prompt + sent)
         return b"data: %b\n\n" % _encode(answer)
 
-    async def prompt_logprobs(self, choice: Choice) -> PromptLogprobs | UnsetType:
+    async def prompt_logprobs(self, choice: Choice) -> PromptLogprobs | None:
         if (num_top := self.num_prompt_top) is None:
-            return UNSET
+            return None
         scored = zip(choice.prompt.tokens[1:], choice.prompt_logprobs or [], strict=True)
         positions: PromptLogprobs = [None]
         async for token, logprobs in paced(scored):

@@ -1,4 +1,7 @@
-"""The answers' JSON. These types write it, and describe it on the OpenAPI page."""
+"""The answers' JSON. These types write it, and describe it on the OpenAPI page.
+
+What was not asked for is null in a whole answer, and is left out of a stream's events.
+"""
 
 from typing import Any, Generic, TypeVar
 
@@ -29,9 +32,9 @@ class CompletionChoice(Struct):
     logprobs: CompletionLogprobs | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
-    token_ids: list[int] | UnsetType = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET
-    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    token_ids: list[int] | UnsetType | None = UNSET
+    prompt_token_ids: list[int] | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
 
 
 class TopLogprob(Struct, gc=False):
@@ -70,7 +73,7 @@ class ChatChoice(Struct):
     logprobs: ChatLogprobs | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
-    token_ids: list[int] | UnsetType = UNSET
+    token_ids: list[int] | UnsetType | None = UNSET
 
 
 class PromptTokensDetails(Struct):
@@ -93,9 +96,9 @@ class Answer(Struct, Generic[ChoiceShape]):
     model: str
     choices: list[ChoiceShape]
     usage: Usage | UnsetType = UNSET
-    prompt_token_ids: list[int] | UnsetType = UNSET  # these three are a chat's
-    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
-    prompt_text: str | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType | None = UNSET  # these three are a chat's
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
+    prompt_text: str | UnsetType | None = UNSET
 
 
 class Tokenized(Struct):

@@ -77,7 +77,8 @@ class Job:
         self.arrived_at = arrived_at
         self.streams = streams
         self.grammar: Grammar | None = None
-        self.is_started = False
+        self.num_started = 0  # choices
+        self.num_taken = 0  # pieces, at the last `take`
         self.choices = [
             Choice(self, i, request, order.prompts[i // order.n], TextStream(tokenizer, order.text_options))
             for i, request in enumerate(order.requests)
@@ -112,6 +113,7 @@ class Job:
         if self._error and not (self.streams and self._pieces):
             raise self._error
         pieces, self._pieces = self._pieces, []
+        self.num_taken = len(pieces)
         return pieces
 
     def _wake(self) -> None:

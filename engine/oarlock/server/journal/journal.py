@@ -29,11 +29,13 @@ class Journal:
         metrics: Metrics,
         connect: Callable[[GroupState], Socket],
         recovery_timeout_s: float,
+        num_seats: int,
     ) -> None:
         self._config = config
         self._metrics = metrics
         self._connect = connect
         self._recovery_timeout_s = recovery_timeout_s
+        self._num_seats = num_seats
         self._jobs: set[Job] = set()
         self._choices: dict[int, Choice] = {}  # the unfinished ones, oldest first
         self._num_bytes = 0
@@ -104,15 +106,14 @@ class Journal:
         self._metrics.n.observe(job.order.n)
 
     def start(self, job: Job) -> None:
-        """Once its grammar, if any, is compiled."""
-        job.is_started = True
-        self._submit([choice for choice in job.choices if choice.request.id in self._choices], set())
+        """Once its grammar is compiled. A job that cannot run all at once leaves seats for others."""
+        fits = len(job.choices) <= self._num_seats
+        self._start_choices(job, len(job.choices) if fits else max(1, self._num_seats // 2))
 
     async def take(self, job: Job) -> list[Piece]:
-        pieces = await job.take()
-        if job.streams:
-            self._count(job, -len(pieces) * job.piece_bytes)
-        return pieces
+        if job in self._jobs:  # the reader has now written all that it took before
+            self._count(job, -job.num_taken * job.piece_bytes)
+        return await job.take()
 
     def fail(self, job: Job, error: ApiError) -> None:
         if self._abort(job, "error"):
@@ -140,13 +141,18 @@ class Journal:
         self._disconnect()
         self._core = CoreSocket(self._connect(state), self._receive)
         self._refusal = None
-        choices = [choice for choice in self._choices.values() if choice.job.is_started]
+        choices = [choice for choice in self._choices.values() if choice.index < choice.job.num_started]
         self._submit(choices, set(state.alone))
         if self._lost_at is not None:
             self._metrics.recoveries.value += 1
             self._metrics.recovery_time.observe(time.monotonic() - self._lost_at)
             self._metrics.resubmitted.value += len(choices)
             logger.info("Resubmitted %d open requests in epoch %d", len(choices), state.epoch)
+
+    def _start_choices(self, job: Job, count: int) -> None:
+        choices = job.choices[job.num_started : job.num_started + count]
+        job.num_started += len(choices)
+        self._submit([choice for choice in choices if choice.request.id in self._choices], set())
 
     def _submit(self, choices: list[Choice], alone: set[int]) -> None:
         if self._core and choices:
@@ -209,6 +215,7 @@ class Journal:
             _observe_finished(metrics, choice)
             if not output.finish and self._core:  # a stop string, of which the ranks know nothing
                 self._core.send([Abort(output.request_id)])
+            self._start_choices(job, 1)
 
     def _abort(self, job: Job, reason: str) -> bool:
         choices = [choice for choice in job.choices if choice.request.id in self._choices]

@@ -2,8 +2,15 @@
 
 import msgspec
 
+from oarlock.server.errors import BadRequest
 from oarlock.server.helpers.pool import Helpers
-from oarlock.server.limits import INLINE_CHARS, INLINE_ITEMS, TEXT_DEADLINE_S
+from oarlock.server.limits import (
+    INLINE_CHARS,
+    INLINE_ITEMS,
+    MAX_RENDERED_CHARS,
+    MAX_TOKENIZED,
+    TEXT_DEADLINE_S,
+)
 from oarlock.server.text import template
 from oarlock.server.text.template import Conversation
 from oarlock.server.text.tokenizer import Tokenizer, TokenizerSource
@@ -17,7 +24,10 @@ def _set_up_helper(source: TokenizerSource) -> None:
 
 
 def _encode(texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-    return [_helpers_tokenizer.encode(text, add_special_tokens) for text in texts]
+    encoded = [_helpers_tokenizer.encode(text, add_special_tokens) for text in texts]
+    if (count := sum(map(len, encoded))) > MAX_TOKENIZED:
+        raise BadRequest(f"The request's text has {count} tokens, and the limit is {MAX_TOKENIZED}.")
+    return encoded
 
 
 def _decode(ids: list[int]) -> str:
@@ -29,7 +39,10 @@ def _names(ids: list[int]) -> list[str]:
 
 
 def _render(conversation_json: bytes) -> str:
-    return template.render(msgspec.json.decode(conversation_json, type=Conversation))
+    text = template.render(msgspec.json.decode(conversation_json, type=Conversation))
+    if len(text) > MAX_RENDERED_CHARS:
+        raise BadRequest(f"The chat renders to more than {MAX_RENDERED_CHARS} characters.", "messages")
+    return text
 
 
 class TextWork:
