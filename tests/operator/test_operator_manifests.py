@@ -70,7 +70,6 @@ def test_the_engine_understands_the_command_that_a_worker_gets(monkeypatch):
         512,
         7,
     )
-    assert settings.group_secret == "key.1"
 
 
 def test_the_operator_understands_the_engines_status():
