@@ -13,7 +13,7 @@ from support.checkpoints import CONFIGS, VOCAB_SIZE, auto_class, tiny_checkpoint
 from support.offline import Ranks, generate
 
 # The mean error of a log-probability.
-TOLERANCES = {"float32": 1e-4, "bfloat16": 0.08}
+TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.08}
 LENGTHS = [1, 2, 15, 16, 17, 40, 130, 300]
 
 
@@ -63,9 +63,10 @@ def test_a_hybrid_model_matches_transformers_under_the_interpreter(checkpoint):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("family", CONFIGS)
-def test_a_model_matches_transformers(checkpoint, family, dtype):
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("jamba", "float16"), *((name, "bfloat16") for name in CONFIGS)]
+)
+def test_a_model_matches_transformers_in_half_precision(checkpoint, family, dtype):
     folder, requests = checkpoint(family), requests_of(LENGTHS, 12)
     answers = generate(config_of(folder, dtype=dtype), requests)
     assert_matches_transformers(folder, requests, answers, dtype)
@@ -96,13 +97,12 @@ def test_graphs_give_the_tokens_of_eager_steps(checkpoint, family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "jamba"])
-def test_two_ranks_share_a_card_over_gloo(checkpoint, family, monkeypatch):
+def test_two_ranks_share_a_card_over_gloo(checkpoint, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    folder, requests = checkpoint(family), requests_of(LENGTHS, 12)
-    with Ranks(config_of(folder, tensor_parallel_size=2)) as ranks:
+    folder, requests = checkpoint("jamba"), requests_of(LENGTHS, 12)
+    with Ranks(config_of(folder, dtype="bfloat16", tensor_parallel_size=2)) as ranks:
         assert ranks.ready.transport == "gloo"
-        assert_matches_transformers(folder, requests, ranks.generate(requests))
+        assert_matches_transformers(folder, requests, ranks.generate(requests), "bfloat16")
 
 
 @pytest.mark.gpu

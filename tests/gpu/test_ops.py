@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from oarlock_kernels.cuda import TritonKernels, sample
+from oarlock_kernels.cuda.launch import Gpu
 from oarlock_kernels.reference import allowed_probabilities
 from support.op_cases import CASES, Pair, make_batch, make_draws, make_heads
 
@@ -47,12 +48,15 @@ def test_products_of_several_tiles(kernels, tokens):
 @pytest.mark.parametrize("window", [0, 100])
 def test_a_long_context_among_short_ones_is_cut_into_pieces(kernels, window):
     pair = Pair(kernels)
-    heads = make_heads(pair, query=2, kv=1, group=2, axes=0, window=window)
-    longest = 6000 if kernels.device.type == "cuda" else 200
-    chunks = [(2, 0, 3), (0, 0, longest), (3, 0, 64)]
-    decodes = [(seat, length, 1) for seat, _, length in chunks]
+    heads = make_heads(pair, query=2, kv=1, group=3, offset=1, axes=0, window=window)
+    longest = 6000
+    if kernels.device.type == "cpu":
+        longest, kernels._gpu = 150 if window else 270, Gpu(multiprocessors=8)
+    prompts = [(2, 0, 3), (0, 0, longest), (3, 0, 64)]
+    decodes = [(seat, length, 1) for seat, _, length in prompts]
+    turns = [(2, 4, 1), (0, longest + 1, 25), (3, 65, 2)]
     caches = {k: k.new_cache(4 * 400, 16, heads).fill_(math.nan) for k in (pair.tuned, pair.reference)}
-    for step in (chunks, decodes):
+    for step in (prompts, decodes, turns):
         batch = make_batch(step, kernels.device, blocks_per_seat=400)
         qkv = pair.activations(len(batch.slots), 4 * heads.dim)
         actual, expected = (k.attention(qkv.clone(), cache, heads, batch) for k, cache in caches.items())

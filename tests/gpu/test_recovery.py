@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.faults import Faults, Stream, mixed_requests, run_all
+from support.faults import Faults, Stream, child_process, mixed_requests, run_all
 from support.servers import Server, free_port, group_flags, serve
 
 pytestmark = pytest.mark.gpu
@@ -33,6 +33,7 @@ def test_a_lone_rank_heals_and_nothing_compiles_after_the_first_start(checkpoint
     ) as server:
         compiled = set(cache.glob("*/*.cubin"))
         assert compiled
+        assert child_process(server, "oarlock.core.forkserver").num_threads() == 1
         run_all(server.url, mixed_requests())
         for length in (1, 16, 17, 32, 33, 500):
             Stream(server.url, REQUEST | {"prompt": [length % 300] * length, "max_tokens": 2}).answer()

@@ -85,6 +85,8 @@ class TorchCollectives(Collectives):
 
     def _run(self, start: Callable[[], Any]) -> None:
         def run() -> None:
+            if not self.recordable:
+                torch.cuda.synchronize()  # gloo would wait too, but it aborts on a CUDA error
             with as_symptom():
                 start().wait()
 

@@ -1,5 +1,6 @@
 """Gives a rank its device and its kernels."""
 
+import os
 from functools import cache
 
 import torch
@@ -53,5 +54,13 @@ def new_kernels(config: EngineConfig, device: torch.device, dtype: torch.dtype, 
 
 @cache
 def _num_gpus() -> int:
-    """Asks NVML, so it is safe before a fork."""
-    return torch.cuda.device_count()
+    """Asks in a child, because even NVML leaves a thread behind, which a fork server must not have."""
+    if not torch.backends.cuda.is_built():
+        return 0
+    if (child := os.fork()) == 0:
+        count = 0
+        try:
+            count = torch.cuda.device_count()
+        finally:
+            os._exit(count)
+    return max(0, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

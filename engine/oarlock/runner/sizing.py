@@ -14,7 +14,7 @@ from oarlock.runner.warm_up import run_largest_step
 
 GIB = 1 << 30
 CPU_POOL_BYTES = 4 * GIB  # the prefix cache fills any pool in time, so a CPU's does not take all it could
-GPU_OUTSIDE_TORCH_BYTES = GIB  # the CUDA context, NCCL's buffers and the graphs
+GPU_OUTSIDE_TORCH_BYTES = GIB  # the CUDA context, loaded kernels and NCCL's buffers
 
 
 def affordable_blocks(
@@ -58,6 +58,7 @@ def _gpu_pool_bytes(
     torch.cuda.reset_peak_memory_stats()
     runner = Runner(model, comm, config, replace(wanted, num_blocks=1))
     run_largest_step(runner, wanted.max_model_len, config.block_size)
+    runner.record_all()  # their pool is apart from the eager steps' memory
     free, total = torch.cuda.mem_get_info()
     share = int(total * config.gpu_memory_utilization) // num_sharing - torch.cuda.max_memory_reserved()
     del runner

@@ -4,12 +4,12 @@ The contexts are cut into pieces of one size, which the device works out from th
 fills the card for a lone stream and for a full batch, and one long context among short ones delays nobody.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from oarlock_kernels.cuda.launch import Gpu, ceil_div, pick, power_of_two, take_turn
+from oarlock_kernels.cuda.pieces import merge, new_pieces
 from oarlock_kernels.cuda.softmax import Tiles, attend, constants, nothing_seen, padded_dim
 from oarlock_kernels.ops import Batch, Heads
 
@@ -22,20 +22,16 @@ def attend_decodes(gpu: Gpu, qkv: Tensor, cache: Tensor, out: Tensor, heads: Hea
     tiles = Tiles(max(16, power_of_two(heads.group_size)), keys, warps=2, stages=3)
     count = batch.num_decodes
     cuts = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, heads.num_kv)
-    means = qkv.new_empty(count + cuts, heads.num_query, heads.dim, dtype=torch.float32)
-    log_masses = means.new_empty(count + cuts, heads.num_query)
-    spans = qkv.new_empty(count, 2, dtype=torch.int32)  # each sequence's first piece and number of pieces
+    pieces = new_pieces(qkv.device, heads, count + cuts, count)
     gpu.launch(
         _attend_pieces,
         ((count + cuts) * heads.num_kv,),
-        *(qkv, cache, out, means, log_masses, spans, batch.context_lens, batch.seats, batch.block_tables),
+        *(qkv, cache, out, *pieces, batch.context_lens, batch.seats, batch.block_tables),
         *(qkv.stride(0), batch.block_tables.stride(0), heads.group_offset, count, cuts),
         MOST_SEQUENCES=power_of_two(max(count, batch.block_tables.shape[0], 128)),
         **constants(heads, cache, tiles),
     )
-    args = (means, log_masses, spans, out)
-    sizes = {"QUERY_HEADS": heads.num_query, "DIM": heads.dim, "PADDED_DIM": padded_dim(heads)}
-    gpu.launch(_merge_pieces, (count, heads.num_query), *args, **sizes, TILE_PIECES=32)
+    merge(gpu, pieces, out, heads, first_token=0)
 
 
 @triton.jit(
@@ -113,36 +109,3 @@ def _attend_pieces(
     else:
         tl.store(means + (piece * QUERY_HEADS + heads[:, None]) * DIM + dims, total, inside)
         tl.store(log_masses + piece * QUERY_HEADS + heads, peak + tl.log2(mass), present)
-
-
-@triton.jit
-def _merge_pieces(
-    means,
-    log_masses,
-    spans,
-    out,
-    QUERY_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    TILE_PIECES: tl.constexpr,
-    CHAINED: tl.constexpr,
-):
-    take_turn(CHAINED)
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    first_piece, count = tl.load(spans + 2 * sequence), tl.load(spans + 2 * sequence + 1)
-    if count == 1:
-        return
-    dims = tl.arange(0, PADDED_DIM)
-    total, peak, mass = tl.zeros((PADDED_DIM,), tl.float32), -1e30, 0.0
-    for start in range(0, count, TILE_PIECES):
-        pieces = start + tl.arange(0, TILE_PIECES)
-        rows = (first_piece + pieces) * QUERY_HEADS + head
-        logs = tl.load(log_masses + rows, pieces < count, -float("inf"))
-        inside = (pieces < count)[:, None] & (dims < DIM)[None, :]
-        values = tl.load(means + rows[:, None] * DIM + dims[None, :], inside, 0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(values * weights[:, None], 0)
-        mass = mass * decay + tl.sum(weights)
-        peak = new_peak
-    tl.store(out + (sequence * QUERY_HEADS + head) * DIM + dims, total / mass, dims < DIM)

@@ -12,6 +12,7 @@ _CONV_TOKENS = 16
 _CONV_PROGRAMS = 16  # for each sequence and tile of channels, at most
 _SCAN_CHANNELS = 32
 _SCAN_TOKENS = 8
+_SCAN_WARPS = 1
 _BATCH = ["query_starts", "context_lens", "seats"]
 
 
@@ -47,7 +48,7 @@ def selective_scan(
         CHANNELS=channels,
         TILE_CHANNELS=_SCAN_CHANNELS,
         TILE_TOKENS=_SCAN_TOKENS,
-        num_warps=1,
+        num_warps=_SCAN_WARPS,
     )
     return out
 

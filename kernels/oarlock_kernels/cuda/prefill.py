@@ -1,6 +1,7 @@
 """Paged attention for chunks of prompts.
 
 A tile's rows are (token, query head) pairs that read one KV head, so each key is loaded once for its group.
+When there are too few tiles to fill the card, as for a short turn of a long chat, the context is cut up too.
 """
 
 import triton
@@ -8,8 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from oarlock_kernels.cuda.launch import Gpu, take_turn
+from oarlock_kernels.cuda.pieces import merge, new_pieces
 from oarlock_kernels.cuda.softmax import Tiles, attend, constants, nothing_seen, padded_dim
 from oarlock_kernels.ops import Batch, Heads
+
+_TILES_PER_PIECE = 4  # of keys, at least
 
 
 def _choose_tiles(gpu: Gpu, head_bytes: int, itemsize: int) -> Tiles:
@@ -23,14 +27,21 @@ def _choose_tiles(gpu: Gpu, head_bytes: int, itemsize: int) -> Tiles:
 def attend_prompts(gpu: Gpu, qkv: Tensor, cache: Tensor, out: Tensor, heads: Heads, batch: Batch) -> None:
     tiles = _choose_tiles(gpu, padded_dim(heads) * qkv.itemsize, qkv.itemsize)
     first, stop = batch.num_decodes, batch.context_lens.shape[0]
-    num_tiles = (qkv.shape[0] - first) * heads.group_size // tiles.queries + stop - first
+    num_tokens = qkv.shape[0] - first
+    num_tiles = num_tokens * heads.group_size // tiles.queries + stop - first
+    cuts = 1 if heads.window else max(1, gpu.multiprocessors // (num_tiles * heads.num_kv))
+    num_cut_tokens = num_tokens if cuts > 1 else 1  # an empty tensor would have no address
+    pieces = new_pieces(qkv.device, heads, num_cut_tokens * cuts, num_cut_tokens)
     gpu.launch(
         _attend_prompts,
-        (num_tiles, heads.num_kv),
-        *(qkv, cache, out, batch.query_starts, batch.context_lens, batch.seats, batch.block_tables),
+        (num_tiles, heads.num_kv, cuts),
+        *(qkv, cache, out, *pieces, batch.query_starts, batch.context_lens, batch.seats, batch.block_tables),
         *(qkv.stride(0), batch.block_tables.stride(0), heads.group_offset, first, stop),
+        SHORTEST_PIECE=_TILES_PER_PIECE * tiles.keys,
         **constants(heads, cache, tiles),
     )
+    if cuts > 1:
+        merge(gpu, pieces, out, heads, first_token=first)
 
 
 @triton.jit
@@ -49,6 +60,9 @@ def _attend_prompts(
     qkv,
     cache,
     out,
+    means,
+    log_masses,
+    spans,
     query_starts,
     context_lens,
     seats,
@@ -58,6 +72,7 @@ def _attend_prompts(
     group_offset,
     num_decodes,
     num_sequences,
+    SHORTEST_PIECE: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -81,17 +96,20 @@ def _attend_prompts(
     first_row = (tile - _first_tile(query_starts, sequence, num_decodes, GROUP, TILE_QUERIES)) * TILE_QUERIES
     first_token = tl.load(query_starts + sequence)
     length = tl.load(query_starts + sequence + 1) - first_token
-    if first_row >= length * GROUP:
+    earlier = tl.load(context_lens + sequence) - length
+    piece, cuts = tl.program_id(2), tl.num_programs(2)
+    count = tl.minimum(tl.maximum(earlier // SHORTEST_PIECE, 1), cuts)
+    if (first_row >= length * GROUP) | (piece >= count):
         return
 
     rows = first_row + tl.arange(0, TILE_QUERIES)
     tokens = (first_token + rows // GROUP).to(tl.int64)[:, None]
     heads = tl.program_id(1) * GROUP + rows % GROUP - group_offset
     dims = tl.arange(0, PADDED_DIM)[None, :]
-    inside = ((rows < length * GROUP) & (heads >= 0) & (heads < QUERY_HEADS))[:, None] & (dims < DIM)
+    present = (rows < length * GROUP) & (heads >= 0) & (heads < QUERY_HEADS)
+    inside = present[:, None] & (dims < DIM)
     q = tl.load(qkv + tokens * qkv_stride + heads[:, None] * DIM + dims, inside, 0.0)
 
-    earlier = tl.load(context_lens + sequence) - length
     places = earlier + rows // GROUP
     first_place = earlier + first_row // GROUP
     stop = earlier + tl.minimum((first_row + TILE_QUERIES - 1) // GROUP + 1, length)
@@ -101,13 +119,26 @@ def _attend_prompts(
     if WINDOW > 0:
         edge = tl.maximum(first_place - WINDOW + 1, 0)
     else:
-        edge = first_place // TILE_KEYS * TILE_KEYS
+        # The last piece takes what is left over, and the chunk's own keys.
+        piece_len = earlier // (count * TILE_KEYS) * TILE_KEYS
+        edge = tl.where(piece == count - 1, first_place // TILE_KEYS * TILE_KEYS, (piece + 1) * piece_len)
+        stop = tl.where(piece == count - 1, stop, edge)
         seen = attend(
-            seen, q, places, head_cache, table, 0, edge,
+            seen, q, places, head_cache, table, piece * piece_len, edge,
             KV_HEADS, DIM, SCALE, WINDOW, SOFTCAP, BLOCK_SIZE, TILE_KEYS, MASKED=False,
         )  # fmt: skip
-    total, _, mass = attend(
+    total, peak, mass = attend(
         seen, q, places, head_cache, table, edge, stop,
         KV_HEADS, DIM, SCALE, WINDOW, SOFTCAP, BLOCK_SIZE, TILE_KEYS, MASKED=True,
     )  # fmt: skip
-    tl.store(out + (tokens * QUERY_HEADS + heads[:, None]) * DIM + dims, total / mass[:, None], inside)
+    total /= mass[:, None]
+    if count == 1:
+        tl.store(out + (tokens * QUERY_HEADS + heads[:, None]) * DIM + dims, total, inside)
+    if cuts > 1:
+        cut_tokens = first_token - num_decodes + rows // GROUP
+        tl.store(spans + 2 * cut_tokens, cut_tokens * cuts, present)
+        tl.store(spans + 2 * cut_tokens + 1, count, present)
+        if count > 1:
+            cells = (cut_tokens * cuts + piece) * QUERY_HEADS + heads
+            tl.store(means + cells[:, None] * DIM + dims, total, inside)
+            tl.store(log_masses + cells, peak + tl.log2(mass), present)
