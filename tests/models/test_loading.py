@@ -72,6 +72,13 @@ def test_dummy_weights_need_no_file_and_are_the_same_at_every_start(edited, fami
     assert 0.3 < first.std() < 3
 
 
+def test_trial_image_scales_to_the_largest_that_processor_and_context_allow(tiny):
+    model = load_rank(tiny("qwen2_5_vl"))
+    span, growth = model.trial_image(2048)
+    assert len(model.encode(span)) * growth == (896 // 28) ** 2
+    assert span.length * model.trial_image(512)[1] == 512
+
+
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     """A Llama of 232 MiB in one file."""

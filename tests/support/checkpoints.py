@@ -99,7 +99,7 @@ def tiny_checkpoint(family, parent_folder, name=None, save_options=None, **setti
             weight.data.copy_(noise * 0.2 + (0 if weight_name.endswith("bias") else 1))
     model.save_pretrained(folder, **save_options or {})
     if hasattr(config, "vision_config"):
-        _save_image_processor(folder)
+        save_image_processor(folder)
     save_tokenizer(folder)
     return folder
 
@@ -131,7 +131,7 @@ def save_tokenizer(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def _save_image_processor(folder):
+def save_image_processor(folder):
     settings = {
         "image_processor_type": "Qwen2VLImageProcessor",
         "min_pixels": 56 * 56,

@@ -57,7 +57,7 @@ def fetch(config: EngineConfig, revision: str | None = None) -> Checkpoint:
 
 def read_config(folder: str | Path, overrides: dict[str, Any]) -> dict[str, Any]:
     """config.json with `overrides` laid over it."""
-    config = _read_json(Path(folder, "config.json"))
+    config = read_json(Path(folder, "config.json"))
     for key, value in overrides.items():
         section = key in ("text_config", "vision_config", "rope_parameters")
         merges = section and isinstance(value, dict) and isinstance(config.get(key), dict)
@@ -86,7 +86,7 @@ def _weight_names(folder: Path, files: Iterable[str]) -> list[str]:
     if WEIGHTS in names:
         return [WEIGHTS]
     if INDEX in names:
-        shards = _read_json(folder / INDEX).get("weight_map")
+        shards = read_json(folder / INDEX).get("weight_map")
         if not isinstance(shards, dict) or not all(_is_inside(name) for name in shards.values()):
             raise StartError(f"{folder / INDEX} needs a weight_map from tensors to files in its folder.")
         return sorted(set(shards.values()))
@@ -120,7 +120,7 @@ def _fetch_tokenizer(name: str, config: EngineConfig) -> Path:
     return Repository(name, None, config.download_dir).download_small_files()
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
@@ -134,7 +134,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _fingerprint(folder: Path, weights: list[Path]) -> str:
     """Of the config and of samples of the weights, since fine-tunes of one model differ in nothing else."""
-    digest = hashlib.sha256(json.dumps(_read_json(folder / "config.json"), sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
     for path in weights:
         size = path.stat().st_size
         digest.update(size.to_bytes(8, "little"))

@@ -63,6 +63,12 @@ class Decoder:
             return self.vision(span_rows(span, int(np.prod(span.grid)), self.kernels), span.grid)
         return span_rows(span, span.length, self.kernels)
 
+    def trial_image(self, max_model_len: int) -> tuple[Span, float] | None:
+        if not self.vision:
+            return None
+        span = self.vision.blank_image()
+        return span, min(max_model_len, self.vision.max_image_tokens) / span.length
+
     def positions(self, num_tokens: int, spans: list[Span]) -> NDArray[np.int32]:
         positions = np.tile(np.arange(num_tokens, dtype=np.int32), (self.num_position_axes, 1))
         for span in spans:

@@ -75,6 +75,9 @@ class Fallback:
     def encode(self, span: Span) -> Tensor:
         return span_rows(span, span.length, self.kernels)
 
+    def trial_image(self, max_model_len: int) -> None:
+        return None
+
     def positions(self, num_tokens: int, spans: list[Span]) -> NDArray[np.int32]:
         return np.arange(num_tokens, dtype=np.int32)[None]
 

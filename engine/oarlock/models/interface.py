@@ -28,6 +28,9 @@ class Model(Protocol):
     def encode(self, span: Span) -> Tensor:
         """[span.length, hidden], to take the place of those rows of `embed`."""
 
+    def trial_image(self, max_model_len: int) -> tuple[Span, float] | None:
+        """For measuring memory: a small image, and how many times larger the largest admissible one is."""
+
     def embed(self, token_ids: Tensor) -> Tensor:
         """[tokens, hidden]. An id of -1 is harmless."""
 

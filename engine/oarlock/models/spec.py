@@ -40,6 +40,7 @@ class ModelSpec:
     dtype: torch.dtype
     recurrent: bool = False
     takes_images: bool = False
+    folder: Path
     raw: dict[str, Any]  # config.json, with --hf-overrides
 
 
@@ -64,6 +65,7 @@ def read_spec(folder: str | Path, config: EngineConfig) -> ModelSpec:
             hidden_size=hidden_size,
             max_model_len=_context(limit, config),
             dtype=_dtype(raw, config),
+            folder=Path(folder),
             raw=raw,
         )
 
@@ -80,6 +82,7 @@ def read_spec(folder: str | Path, config: EngineConfig) -> ModelSpec:
         dtype=_dtype(raw, config),
         recurrent=any(isinstance(mixer, MambaSpec) for mixer, _ in blocks),
         takes_images=family.vision_tower is not None,
+        folder=Path(folder),
         raw=raw,
         family=family,
         architecture=a,

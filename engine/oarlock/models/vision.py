@@ -1,6 +1,7 @@
 """transformers' vision tower. Every rank holds all of it, so an image needs no collective."""
 
 import importlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.initialization import no_init_weights
 
+from oarlock.config.checkpoint import read_json
+from oarlock.messages.requests import Span
 from oarlock.models.fallback_spec import read_model_config
 from oarlock.models.families import FAMILIES
 from oarlock.models.foreign import adopt, route_attention
@@ -15,6 +18,7 @@ from oarlock.models.spec import DecoderSpec
 from oarlock.models.weights import Weights
 
 QUERIES_PER_MARK = 1024
+PUBLISHED_MAX_PIXELS = 12_845_056
 
 Grid = tuple[int, int, int]
 
@@ -32,6 +36,15 @@ class VisionTower:
             self.tower = tower_class(spec.raw["model_type"])._from_config(config, dtype=torch.float32)
         adopt(self.tower, weights, prefix="visual.")
         route_attention(self.tower, self._attend)
+        self.max_image_tokens = (
+            _max_pixels(spec.folder) // (config.patch_size * config.spatial_merge_size) ** 2
+        )
+
+    def blank_image(self) -> Span:
+        config = self.tower.config
+        side = 16 * config.spatial_merge_size
+        num_values = side**2 * config.in_channels * config.temporal_patch_size * config.patch_size**2
+        return Span(start=0, length=16**2, digest=b"", data=bytes(4 * num_values), grid=(1, side, side))
 
     def token_grid(self, grid: Grid) -> Grid:
         merge = self.tower.spatial_merge_size
@@ -52,3 +65,14 @@ class VisionTower:
             if queries.shape[2] == QUERIES_PER_MARK:
                 self.kernels.mark()
         return torch.cat(pieces, dim=1), None
+
+
+def _max_pixels(folder: Path) -> int:
+    """The size to which the image processor shrinks any larger image."""
+    for name in ("processor_config.json", "preprocessor_config.json"):
+        if (folder / name).exists():
+            settings = read_json(folder / name)
+            settings = settings.get("image_processor", settings)
+            if pixels := settings.get("max_pixels") or (settings.get("size") or {}).get("longest_edge"):
+                return int(pixels)
+    return PUBLISHED_MAX_PIXELS
