@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from oarlock import LLM, SamplingParams, StructuredOutputsParams
-from support.api import CHAT, user
+from support.api import CHAT, Api, user
 from support.servers import Server, free_port, group_flags, is_running, wait_for
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
@@ -171,3 +171,21 @@ def test_bad_settings_raise_value_error(tiny, tmp_path):
             LLM(tiny, **settings)
     with pytest.raises(ValueError, match="absent"):
         LLM(tmp_path / "absent")
+
+
+def test_a_script_can_be_a_worker_and_a_long_prompt_over_http_hangs_neither_node(tiny):
+    port = free_port(2)
+    script = "import sys, oarlock\n"
+    script += f"oarlock.LLM(sys.argv[1], tensor_parallel_size=2, nnodes=2, node_rank=1, master_port={port})\n"
+    script += "sys.exit('only the leader goes on')"
+    with subprocess.Popen([sys.executable, "-c", script, tiny]) as worker:
+        try:
+            with Server(tiny, *group_flags(2, 2, 0, port)) as leader:
+                leader.wait_ready()
+                message = Api(leader).refusal(prompt=[50] * 3000)["message"]
+                assert "2048" in message and "3000" in message
+                assert Api(leader).choice()["finish_reason"]
+                leader.process.terminate()
+                assert worker.wait(120) == 0
+        finally:
+            worker.kill()

@@ -1,5 +1,6 @@
 """A server with keys, TLS, small limits and its own defaults."""
 
+import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -174,3 +175,23 @@ def test_names_stay_text_and_prompts_and_keys_stay_out_of_logs_and_status(api, s
     assert "id mine%0AERROR forged" in server.log
     written = server.log + str(server.status())
     assert not any(secret in written for secret in ("secret prompt", "from-flag", "first-key"))
+
+
+def test_clients_need_a_certificate_when_it_is_required(tmp_path):
+    client = make_certificate(tmp_path)
+    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    context = tls_context(
+        ServerConfig(ssl_certfile=cert, ssl_keyfile=key, ssl_ca_certs=cert, ssl_cert_reqs=2)
+    )
+
+    def shake_hands():
+        ours, theirs = socket.socketpair()
+        with ThreadPoolExecutor() as pool:
+            accepted = pool.submit(context.wrap_socket, theirs, server_side=True)
+            with client.wrap_socket(ours, server_hostname="127.0.0.1"), accepted.result() as connection:
+                return connection.getpeercert()
+
+    with pytest.raises(ssl.SSLError, match="CERTIFICATE"):
+        shake_hands()
+    client.load_cert_chain(cert, key)
+    assert shake_hands()["subject"] == ((("commonName", "test"),),)
