@@ -182,7 +182,7 @@ def test_the_rendezvous_clock_starts_when_all_pods_run():
     assert world.run(1000, step_s=50).status["restarts"] == 0
 
     world.warnings.clear()
-    worker.hung_at = world.now  # It runs, but never joins.
+    worker.secret = None  # It runs, but never joins.
     assert world.until(lambda: world.status["restarts"], within_s=400, step_s=10) > 300
     assert (failure(world).reason, failure(world).pod) == ("RendezvousTimeout", worker.name)
 

@@ -80,7 +80,9 @@ class History:
                 )
         if world.operator_runs and not crash:
             current = {g.members[0].pod for g in world.groups if g.members and g.phase != "Draining"}
-            assert {leader.name for leader in world.serving()} <= current, "clients reach an old leader"
+            # A Service falls back even on terminating pods, so only the label keeps clients away.
+            labelled = {pod.name for pod in leaders if "oarlock.dev/serving" in pod.labels and not pod.ended}
+            assert labelled <= current, "clients can reach an old leader"
             budget = world.objects["PodDisruptionBudget", "chat"]["spec"]["minAvailable"]
             assert budget >= sum(pod.ready and not pod.kill_at for pod in world.pods.values())
 

@@ -231,6 +231,8 @@ class World:
                 pod.running_since = pod.phase_since = self.now
         elif pod.container["command"][2] == "bad":
             self.end(pod, 2, message="No model is named bad.")
+        elif pod.hung_at is not None and self.now - pod.hung_at >= 35:
+            self.end(pod)  # The liveness probe.
         elif pod.hung_at is not None and self.now - pod.hung_at >= 15:
             pod.ready = False
 
