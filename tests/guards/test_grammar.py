@@ -130,6 +130,7 @@ def test_every_spelling_of_a_schema_is_obeyed(model, fields):
         ({"guided_choice": ["🦉", 'a"\\|', "a\nb", ""]}, r'🦉|a"\\\||a\nb|'),
         ({"structured_outputs": {"choice": ["yes", "yes sir"]}}, "yes( sir)?"),
         ({"guided_regex": "<think>[ab]</think>!"}, "<think>[ab]</think>!"),
+        ({"guided_choice": ["\x00\x7f"]}, "\x00\x7f"),
         ({"guided_choice": ["say <|end|>"]}, r"say <\|end\|>"),
         ({"guided_grammar": 'root ::= "(" [ab] ")"'}, r"\([ab]\)"),
         ({"structured_outputs": {"grammar": 'start: "n=" N\nN: /[12]/'}}, "n=[12]"),

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import contextlib
 import io
@@ -11,8 +12,9 @@ import torch
 from PIL import Image
 
 from oarlock.messages.launch import Capacity
-from oarlock.server.errors import BadRequest
-from oarlock.server.media import fetch, spans
+from oarlock.server.errors import BadRequest, Unavailable
+from oarlock.server.helpers.pool import Helpers
+from oarlock.server.media import fetch, prompt, spans
 from oarlock.server.media.fetch import Fetcher
 from oarlock.server.media.prompt import Media, embeds_payload, image_url
 from support.checkpoints import IMAGE_TOKEN
@@ -51,6 +53,7 @@ def test_every_form_of_one_tensor_gives_one_span(tensor):
         (ROWS[0], r"\(tokens, 8\)"),
         (ROWS[:0], r"not \(0, 8\)"),
         (ROWS.expand(2, 4, 8), r"not \(2, 4, 8\)"),
+        (ROWS[:1].expand(300, 8), "larger than its payload"),
         (ROWS / ROWS, "NaN"),
         (1 / ROWS, "infinity"),
         (ROWS * 1e4, "65504"),
@@ -143,6 +146,25 @@ def test_a_prompt_is_refused_before_a_helper_is_needed(run, vision_checkpoint, p
     media = Media(str(vision_checkpoint), CAPACITY, False, [], 2)
     with pytest.raises(BadRequest, match=cause):
         run(media.build_prompt(pieces, embeds, images, "messages"))
+
+
+def test_decoded_bytes_are_bounded_for_one_prompt_and_for_all(run, vision_checkpoint, monkeypatch):
+    async def in_this_process(_, function, *arguments, **limits):
+        await asyncio.sleep(0)
+        return function(*arguments)
+
+    async def build(*counts):
+        prompts = (media.build_prompt([[IMAGE_TOKEN] * n], [], [url] * n, "messages") for n in counts)
+        return [type(result) for result in await asyncio.gather(*prompts, return_exceptions=True)]
+
+    url, image_bytes = image_url(noise(56, 56)), 16 * 1176 * 4
+    monkeypatch.setattr(Helpers, "run", in_this_process)
+    monkeypatch.setattr(prompt, "MAX_PROMPT_BYTES", 3 * image_bytes)
+    monkeypatch.setattr(prompt, "MAX_BYTES_IN_PROGRESS", 4 * image_bytes)
+    media = Media(str(vision_checkpoint), CAPACITY, False, [], 9)
+    assert run(build(4)) == [BadRequest]
+    assert run(build(3, 3)) == [Unavailable, tuple]
+    assert run(build(3)) == [tuple]
 
 
 class Site(BaseHTTPRequestHandler):

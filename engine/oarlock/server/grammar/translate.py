@@ -127,4 +127,4 @@ def _literal(text: str, tokenizer: LLTokenizer) -> str:
 
 
 def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark takes no bare DEL

@@ -31,12 +31,15 @@ WEIGHT_PER_NICENESS = 1.25  # Linux's
 @dataclass
 class Child:
     process: psutil.Process
+    charged_at: float
     cpu_s: float = 0.0
     num_sleeps: int = 0  # about one for each call
     debt_s: float = 0.0
 
-    def charge(self, elapsed_s: float) -> None:
+    def charge(self) -> None:
         """By CPU time for each call and not by share of a core, which is small for each of many."""
+        elapsed_s = time.monotonic() - self.charged_at
+        self.charged_at += elapsed_s
         with self.process.oneshot():
             cpu_s, num_sleeps = sum(self.process.cpu_times()[:2]), self.process.num_ctx_switches().voluntary
             never_slept = num_sleeps == self.num_sleeps and self.process.status() == psutil.STATUS_RUNNING
@@ -79,7 +82,7 @@ class ForkServer:
         parent = os.getpid()
         if pid := os.fork():
             os.close(descriptor)
-            self._children[pid] = Child(psutil.Process(pid))
+            self._children[pid] = Child(psutil.Process(pid), time.monotonic())
             return
         try:
             die_with_parent(parent)
@@ -89,17 +92,16 @@ class ForkServer:
             os._exit(0)
 
     def _patrol(self) -> None:
-        elapsed_s = time.monotonic() - self._patrolled_at
-        self._patrolled_at += elapsed_s
+        self._patrolled_at = time.monotonic()
         for pid in list(self._children):
             if os.waitpid(pid, os.WNOHANG)[0]:
                 del self._children[pid]
-        self._make_slow_helpers_give_way(elapsed_s)
+        self._make_slow_helpers_give_way()
         self._hold_to_memory_limit()
 
-    def _make_slow_helpers_give_way(self, elapsed_s: float) -> None:
+    def _make_slow_helpers_give_way(self) -> None:
         for child in self._children.values():
-            child.charge(elapsed_s)
+            child.charge()
         slow = [child.process for child in self._children.values() if child.debt_s > MAX_DEBT_S]
         for process in slow:  # together they weigh what one would, as far as niceness goes
             niceness = os.nice(0) + GIVE_WAY_NICENESS + round(math.log(len(slow), WEIGHT_PER_NICENESS))

@@ -14,7 +14,8 @@ MAX_VALUE = 1e15  # a norm sums squares in float32
 def load_rows(payload: str, hidden_size: int, dtype: str, max_tokens: int, param: str) -> tuple[int, bytes]:
     """The number of rows, and their values as float32."""
     try:
-        tensor = torch.load(io.BytesIO(base64.b64decode(payload)), map_location="cpu", weights_only=True)
+        file = base64.b64decode(payload)
+        tensor = torch.load(io.BytesIO(file), map_location="cpu", weights_only=True)
     except Exception:  # a malformed archive or pickle raises nearly anything
         raise BadRequest("`prompt_embeds` must be the base64 of `torch.save` of one tensor.", param) from None
     if not isinstance(tensor, torch.Tensor):
@@ -32,6 +33,8 @@ def load_rows(payload: str, hidden_size: int, dtype: str, max_tokens: int, param
         )
     if len(rows) > max_tokens:  # before any copy: a few bytes can describe a view of any size
         return len(rows), b""
+    if rows.nbytes > len(file):  # or a small request could fill the server's memory
+        raise BadRequest("`prompt_embeds` is larger than its payload: save `tensor.contiguous()`.", param)
     if not rows.isfinite().all():
         raise BadRequest("`prompt_embeds` holds a NaN or an infinity.", param)
     if (largest := rows.abs().max().item()) > (

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from oarlock.messages.launch import Capacity
 from oarlock.messages.requests import Span
-from oarlock.server.errors import BadRequest
+from oarlock.server.errors import BadRequest, Unavailable
 from oarlock.server.helpers.pool import Helpers
 from oarlock.server.media import spans
 from oarlock.server.media.fetch import Fetcher
@@ -30,6 +30,7 @@ MEMORY_BYTES = 2 << 30
 MAX_HELPERS = 2
 MAX_PROMPTS_IN_PROGRESS = 16
 MAX_PROMPT_BYTES = 512 << 20  # of spans
+MAX_BYTES_IN_PROGRESS = 768 << 20  # of all prompts together, which the journal does not count yet
 
 
 class Media:
@@ -49,6 +50,7 @@ class Media:
         self._image_token = _image_token(checkpoint) if capacity.takes_images else None
         self._fetcher = Fetcher(allowed_media_domains, allowed_local_media_path)
         self._turns = asyncio.Semaphore(MAX_PROMPTS_IN_PROGRESS)
+        self._in_progress: dict[object, int] = {}  # bytes so far, for each prompt
         self._pool = Helpers(
             spans.setup,
             checkpoint,
@@ -65,8 +67,12 @@ class Media:
         self._check_counts(pieces, embeds, image_urls, param)
         if not embeds and not image_urls:
             return pieces[0], []
+        num_text_tokens, key = sum(map(len, pieces)) - len(image_urls), object()
         async with self._turns:
-            loaded = await self._load(sum(map(len, pieces)) - len(image_urls), embeds, image_urls, param)
+            try:
+                loaded = await self._load(key, num_text_tokens, embeds, image_urls, param)
+            finally:
+                self._in_progress.pop(key, None)
         embedded, images = iter(loaded[: len(embeds)]), iter(loaded[len(embeds) :])
         tokens: list[int] = []
         placed: list[Span] = []
@@ -108,7 +114,7 @@ class Media:
             raise BadRequest(f"The prompt has {places} image tokens for {len(image_urls)} images.", param)
 
     async def _load(
-        self, num_tokens: int, embeds: list[str], image_urls: list[str], param: str
+        self, key: object, num_tokens: int, embeds: list[str], image_urls: list[str], param: str
     ) -> list[Span]:
         """One at a time, so that a prompt stops costing anything as soon as it is too large."""
         loaded, num_bytes, limit = [], 0, self._capacity.max_model_len
@@ -128,6 +134,9 @@ class Media:
                     f"The prompt's images and embeddings decode to over {MAX_PROMPT_BYTES >> 20} MiB.",
                     param,
                 )
+            self._in_progress[key] = num_bytes
+            if sum(self._in_progress.values()) > MAX_BYTES_IN_PROGRESS:
+                raise Unavailable("The server is full: it is decoding too many large images.")
         return loaded
 
     async def _load_embeddings(self, payload: str, max_tokens: int, param: str) -> Span:
