@@ -1,6 +1,8 @@
 """Whole tiny models through real ranks and the Triton back end, against transformers."""
 
+import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -116,3 +118,19 @@ def test_a_model_too_large_for_the_card_is_a_permanent_error(checkpoint):
 def test_too_small_a_share_of_the_card_is_a_permanent_error(checkpoint):
     with pytest.raises(StartError, match="--gpu-memory-utilization"):
         Ranks(config_of(checkpoint("llama"), num_gpu_blocks_override=None, gpu_memory_utilization=0.001))
+
+
+@pytest.mark.gpu
+def test_the_pool_leaves_room_for_the_largest_image(checkpoint, tmp_path):
+    folder = checkpoint("qwen2_vl")
+    roomy = shutil.copytree(folder, tmp_path / "large images")
+    settings = roomy / "preprocessor_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"max_pixels": 2048 * 28 * 28}))
+
+    def pool_blocks(path):
+        limits = {"num_gpu_blocks_override": None, "max_model_len": 2048}
+        share = 1.4 * 2**30 / torch.cuda.get_device_properties(0).total_memory
+        with Ranks(config_of(path, gpu_memory_utilization=share, **limits)) as ranks:
+            return ranks.ready.capacity.num_blocks
+
+    assert pool_blocks(roomy) < pool_blocks(folder)

@@ -64,4 +64,16 @@ def _gpu_pool_bytes(
     del runner
     model.allocate_cache(1, config.block_size, 1)
     torch.cuda.empty_cache()
-    return min(share, free // num_sharing) - GPU_OUTSIDE_TORCH_BYTES
+    return min(share, free // num_sharing) - GPU_OUTSIDE_TORCH_BYTES - _image_bytes(model, wanted)
+
+
+def _image_bytes(model: Model, wanted: Capacity) -> int:
+    """The GPU memory that encoding the largest image takes, from that of a small one."""
+    trial = model.trial_image(wanted.max_model_len)
+    if trial is None:
+        return 0
+    span, growth = trial
+    model.encode(span)  # what the libraries allocate once must not be scaled
+    torch.cuda.reset_peak_memory_stats()
+    model.encode(span)
+    return int((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) * growth)

@@ -27,7 +27,7 @@ class Gpu:
     def of(cls, device: torch.device) -> "Gpu":
         if device.type != "cuda":
             return cls()
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         return cls(card.multi_processor_count, card.shared_memory_per_block_optin, chained=card.major >= 9)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **constants: object) -> None:

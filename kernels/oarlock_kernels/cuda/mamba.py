@@ -128,7 +128,7 @@ def _scan_tokens(
 ):
     """All loads come first, so that these tokens wait for memory once and not once each."""
     is_channel, is_mode = masks
-    loaded = ()
+    loaded: tl.tuple = ()
     for index in tl.static_range(COUNT):
         token = first + index
         loaded += (
