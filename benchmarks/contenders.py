@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -12,6 +13,16 @@ import httpx
 import psutil
 
 START_TIMEOUT_S = 1800
+
+
+def _free_ports() -> int:
+    """The first of ten in a row, below those that Linux gives to outgoing connections."""
+    while True:
+        first = random.randrange(10000, 20000, 10)
+        with contextlib.suppress(OSError):
+            for port in range(first, first + 10):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
 
 
 class Contender:
@@ -29,8 +40,7 @@ class Contender:
         started_at = time.perf_counter()
         with tempfile.TemporaryFile() as log, httpx.Client(timeout=START_TIMEOUT_S) as client:
             if self.is_command:
-                with socket.create_server(("127.0.0.1", 0)) as probe:
-                    fields = fields | {"port": probe.getsockname()[1]}
+                fields = fields | {"port": _free_ports()}
                 self.url, command = f"http://127.0.0.1:{fields['port']}", self.source
                 for name, value in fields.items():
                     command = command.replace(f"{{{name}}}", str(value))

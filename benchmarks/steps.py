@@ -11,6 +11,7 @@ import time
 from array import array
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,7 @@ def main() -> None:
         model = load_model(read_spec(folder, config), folder, config, Collectives(kernels))
         costs = hardware.Costs.of(json.loads((folder / "config.json").read_text()), kernels.dtype.itemsize)
     machine = hardware.measure(options.dtype, options.threads)
-    print(f"{machine}.\n\n| step | ms | limit | share | eager | {' | '.join(KERNELS)} |")
+    print(f"{machine}.\n\n| step | ms | limit | share | recording | {' | '.join(KERNELS)} |")
     print("|---" * (5 + len(KERNELS)) + "|")
     for name in options.steps.split(","):
         sequences, length, before = map(int, name.replace("+", "x").split("x"))
@@ -117,12 +118,15 @@ def main() -> None:
             return model.logits(model.forward(model.embed(ids), batch)[length - 1 :: length])
 
         replay = kernels.record(step)
-        seconds, eager_s = median_s(replay, options.seconds), median_s(step, options.seconds / 2)
+        seconds = median_s(replay, options.seconds)
+        recording_s = median_s(partial(kernels.record, step), 0)
         parts = profile(kernels, replay, max(1, int(options.seconds / seconds / 2)))
         limit_s = costs.decode_s(machine, sequences, before)
         if length > 1:
             limit_s = sequences * costs.prefill_s(machine, length, before)
-        cells = [f"{value * 1e3:.2f}" for value in (seconds, limit_s, eager_s, *(parts[k] for k in KERNELS))]
+        cells = [
+            f"{value * 1e3:.2f}" for value in (seconds, limit_s, recording_s, *(parts[k] for k in KERNELS))
+        ]
         print("|", " | ".join([name, *cells[:2], f"{limit_s / seconds:.0%}", *cells[2:]]), "|", flush=True)
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -38,7 +39,7 @@ def connect(kernels: Kernels, peers: Peers, config: EngineConfig) -> Collectives
 
 
 def connect_gloo(kernels: Kernels, peers: Peers) -> TorchCollectives:
-    gloo = dist.ProcessGroupGloo
+    gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._timeout = NEVER
     options._threads = 1
@@ -47,5 +48,5 @@ def connect_gloo(kernels: Kernels, peers: Peers) -> TorchCollectives:
     else:
         options._devices = [gloo.create_device(hostname=peers.local_address)]
     with as_symptom():
-        backend = gloo(dist.PrefixStore("gloo", peers.store), peers.rank, peers.size, options)  # type: ignore[arg-type]
+        backend = gloo(dist.PrefixStore("gloo", peers.store), peers.rank, peers.size, options)  # type: ignore[attr-defined]
     return TorchCollectives(kernels, backend, "gloo")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from oarlock_kernels.cpu.library import preload
-from oarlock_kernels.cpu.tape import Argument, Launcher, reserve
+from oarlock_kernels.cpu.tape import Launcher, reserve
 from oarlock_kernels.cpu.target import BFLOAT16, FLOAT16, FLOAT32, SCRATCH_BYTES, SEGMENT
 from oarlock_kernels.ops import Batch, Draws, Heads, Kernels, Matrix
 
@@ -184,10 +184,10 @@ class NumbaKernels(Kernels):
         batch: Batch,
     ) -> Tensor:
         assert a.is_contiguous()
-        strided: list[Argument] = [word for t in (x, dt, b, c, gate) for word in (t, t.stride(0))]
+        strided: list[Tensor | int] = [word for t in (x, dt, b, c, gate) for word in (t, t.stride(0))]
         return self._recur("selective_scan", state, batch, len(x), *strided, a, d)
 
-    def _recur(self, kernel: str, state: Tensor, batch: Batch, tokens: int, *inputs: Argument) -> Tensor:
+    def _recur(self, kernel: str, state: Tensor, batch: Batch, tokens: int, *inputs: Tensor | int) -> Tensor:
         _, size, channels = state.shape
         out = self._empty(tokens, channels)
         items = len(batch.seats) * _ceil_div(channels, _ITEM_CHANNELS)
@@ -215,6 +215,9 @@ class NumbaKernels(Kernels):
 
     def call(self, function: Callable[[], object]) -> None:
         self.launcher.call(function)
+
+    def run(self, step: Callable[[], T]) -> T:
+        return self.record(step)()
 
     def record(self, step: Callable[[], T]) -> Callable[[], T]:
         return self.launcher.record(step)

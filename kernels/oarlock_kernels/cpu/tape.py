@@ -20,9 +20,9 @@ from oarlock_kernels.cpu.library import Library
 from oarlock_kernels.cpu.target import LINE_WORDS, SCRATCH_BYTES
 
 Op: TypeAlias = "array[int]"  # [length, kernel, items, *arguments]; a tape is ops end to end
-Argument: TypeAlias = "Tensor | Op | int | float | None"
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 _HUGE_PAGE = 2 << 20
+_NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32}
 
 
 def reserve(size: int, huge: bool = False) -> Tensor:
@@ -43,6 +43,12 @@ def reserve(size: int, huge: bool = False) -> Tensor:
 @lru_cache(256)
 def _float_word(value: float) -> int:
     return int.from_bytes(struct.pack("f", value), "little")
+
+
+def _start(value: Any, address: int) -> int:
+    """Of the buffer that an argument is a view of."""
+    offset: int = 0 if type(value) is array else value.storage_offset()
+    return address - 4 * offset  # the shared buffers hold four-byte values
 
 
 class Pool:
@@ -77,36 +83,32 @@ class Launcher:
         self._address = library.address
         self._pool = Pool(library, threads)
         self.explain: Callable[[int], Exception] = OSError  # turns a kernel's error into an exception
-        self._buffers: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # by size, for all recordings
-        self._buffer_addresses: set[int] = set()
+        self._buffers: dict[int, dict[int, NDArray[np.uint8]]] = defaultdict(dict)  # by size, then address
         self._recording: _Recording | None = None
 
-    def launch(self, kernel: str, items: int, *arguments: Argument) -> Op:
+    def launch(self, kernel: str, items: int, *arguments: Any) -> Op:
         """Runs kernel(item, scratch, *arguments) for each item. Tensors and ops are passed by address."""
         words, recording = [3 + len(arguments), self._address(kernel), items], self._recording
         for value in arguments:
-            if isinstance(value, int):
+            kind = type(value)
+            if kind is int or kind is bool:
                 words.append(value)
-            elif value is None or isinstance(value, float):
+            elif value is None or kind is float:
                 words.append(_float_word(value or 0.0))
             else:
-                words.append(value.buffer_info()[0] if isinstance(value, array) else value.data_ptr())
-                if recording and not self._is_shared(value, words[-1]):
+                address = value.buffer_info()[0] if kind is array else value.data_ptr()
+                words.append(address)
+                if recording and _start(value, address) not in recording.users:
                     recording.held.append(value)
         op = array("q", words)
         if recording is None:
             self.run(op)
-            return op
-        if recording.tape is None:
-            recording.tape = array("q")
-            recording.parts.append(partial(self.run, recording.tape))
-        recording.tape += op
+        elif items:
+            if recording.tape is None:
+                recording.tape = array("q")
+                recording.parts.append(partial(self.run, recording.tape))
+            recording.tape += op
         return op
-
-    def _is_shared(self, value: "Tensor | Op", address: int) -> bool:
-        if isinstance(value, Tensor) and (offset := value.storage_offset()):
-            address -= int(offset) * value.element_size()
-        return address in self._buffer_addresses
 
     def run(self, tape: Op) -> None:
         if error := self._pool.run(tape):
@@ -121,18 +123,19 @@ class Launcher:
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A recording uses a buffer again once no tensor refers to it, so a step stays in the cache."""
-        size = rows * columns * dtype.itemsize
-        if self._recording is None or not size:
+        if self._recording is None or not rows * columns:
             return torch.empty(rows, columns, dtype=dtype)
-        capacity = 1 << (size - 1).bit_length()
+        capacity = 1 << (4 * rows * columns - 1).bit_length()
         buffers, users = self._buffers[capacity], self._recording.users
-        buffer = next((b for b in buffers if id(b) not in users), None)
-        if buffer is None:
-            buffer = reserve(capacity).numpy()
-            buffers.append(buffer)
-            self._buffer_addresses.add(buffer.ctypes.data)
-        users[id(buffer)] = view = buffer[:size]
-        return torch.from_numpy(view).view(dtype).view(rows, columns)
+        for address in buffers:
+            if address not in users or users[address]() is None:
+                break
+        else:
+            buffer = reserve(capacity, huge=True)
+            buffers[address := buffer.data_ptr()] = buffer.numpy()
+        view = np.ndarray((rows, columns), _NUMPY_TYPES[dtype], buffers[address])
+        users[address] = weakref.ref(view)  # it lives as long as any tensor on it
+        return torch.from_numpy(view)
 
     def record(self, step: Callable[[], Any]) -> Callable[[], Any]:
         recording = self._recording = _Recording()
@@ -147,8 +150,8 @@ class _Recording:
     def __init__(self) -> None:
         self.parts: list[Callable[[], object]] = []  # tapes, and foreign work between them
         self.tape: Op | None = None  # the one being written
-        self.held: list[Tensor] = []  # what the tapes point to
-        self.users: weakref.WeakValueDictionary[int, NDArray[np.uint8]] = weakref.WeakValueDictionary()
+        self.held: list[object] = []  # what the tapes point to
+        self.users: dict[int, Callable[[], object]] = {}  # of the shared buffers, by address
         self.result: Any = None
 
     def replay(self) -> Any:
