@@ -21,7 +21,9 @@ def chat(cluster):
 @pytest.fixture(scope="module")
 def recreating(chat):
     chat.patch(recovery={"restartPolicy": "RecreateGroup"})
-    return chat.ready()
+    chat.ready()
+    until("the old group to drain", lambda: len(chat.status()["groups"]) == 1 and len(chat.pods()) == 2)
+    return chat
 
 
 def test_two_pods_on_two_nodes_answer_through_the_service(cluster, chat):
