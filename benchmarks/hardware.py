@@ -15,7 +15,7 @@ from oarlock_kernels.cpu.tape import reserve
 from oarlock_kernels.cpu.target import Target, host_target, target_machine
 
 READ_BYTES = 512 << 20
-STREAMS = (1, 2, 4)
+STREAMS = (1, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ def measure(dtype: str = "bfloat16", cores: int | None = None) -> Hardware:
         function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(engine.get_function_address(name))
         return _best_s(lambda core: function(memory.data_ptr() + core * share, count), cores)
 
-    read_s = min(best_s(f"read{streams}", share // streams) for streams in STREAMS)
+    # Runs that are a power of two apart would share cache sets.
+    read_s = min(best_s(f"read{streams}", share // streams - 576) for streams in STREAMS)
     flops *= cores * rounds
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), target.machine)

@@ -6,11 +6,10 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from oarlock_kernels.cpu.library import preload
 from oarlock_kernels.cpu.tape import Launcher, reserve
-from oarlock_kernels.cpu.target import BFLOAT16, FLOAT16, FLOAT32, SCRATCH_BYTES, SEGMENT
+from oarlock_kernels.cpu.target import BFLOAT16, FLOAT16, FLOAT32, PLANES, SCRATCH_BYTES, SEGMENT
 from oarlock_kernels.ops import Batch, Draws, Heads, Kernels, Matrix
 
 T = TypeVar("T")
@@ -52,22 +51,25 @@ class NumbaKernels(Kernels):
         return self._pack([gate, up])
 
     def _pack(self, parts: list[Tensor]) -> Matrix:
-        """[experts, panels, k, panel] with the parts side by side in a panel. bfloat16 goes in pairs of k."""
         *stack, rows, columns = parts[0].shape
         if columns > _MAX_COLUMNS:
             raise ValueError(f"A weight has {columns} columns; the CPU kernels take {_MAX_COLUMNS}.")
-        experts, share = math.prod(stack), self.target.panel // len(parts)
-        panels, depth = _ceil_div(rows, share), _ceil_div(columns, SEGMENT) * SEGMENT
-        unit = torch.int32 if self.dtype == torch.bfloat16 else self.dtype
-        steps = depth * self.dtype.itemsize // unit.itemsize
-        packed = torch.empty(experts, panels, steps, len(parts), share, dtype=unit)
-        for index, part in enumerate(parts if packed.numel() else []):
-            if (panels * share, depth) != (rows, columns):
-                part = pad(part, (0, depth - columns, 0, panels * share - rows))
-            elif part.storage_offset() % 2 or not part.is_contiguous():
-                part = part.clone(memory_format=torch.contiguous_format)
-            packed[:, :, :, index] = part.contiguous().view(unit).view(experts, panels, share, steps).mT
-        return Matrix(packed.view(self.dtype).view(*stack, panels, depth * self.target.panel), rows, columns)
+        assert all(part.dtype == self.dtype and part.shape == parts[0].shape for part in parts)
+        gated = len(parts) == 2
+        panels, panel_size = self._panels(rows, gated), _ceil_div(columns, SEGMENT) * 2 * self.target.panel
+        # Planes a power of two apart would compete for the same sets of every cache.
+        plane_size = (panels | 1) * panel_size + 512 // self.dtype.itemsize
+        packed = torch.empty(*stack, PLANES, plane_size, dtype=self.dtype)
+        packed[..., panels * panel_size :] = 0
+        sources = [part.contiguous() for part in parts]
+        shape = (rows, columns, panels, plane_size)
+        self._launch(
+            "pack", math.prod(stack) * panels, self._dtype, sources[0], sources[-1], gated, *shape, packed
+        )
+        return Matrix(packed, rows, columns)
+
+    def _panels(self, rows: int, gated: bool) -> int:
+        return _ceil_div(rows, self.target.lanes if gated else self.target.panel)
 
     def new_cache(self, num_blocks: int, block_size: int, heads: Heads) -> Tensor:
         width = _ceil_div(heads.dim, self.target.panel) * self.target.panel
@@ -76,9 +78,8 @@ class NumbaKernels(Kernels):
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int) -> Tensor:
         out = self._empty(len(token_ids), table.columns)
-        self._launch(
-            "embed", len(out), self._dtype, token_ids, first_id, table.packed, table.rows, table.columns, out
-        )
+        rows = (table.packed, table.packed.shape[-1], table.rows, table.columns)
+        self._launch("embed", len(out), self._dtype, token_ids, first_id, *rows, out)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -119,12 +120,11 @@ class NumbaKernels(Kernels):
         rows, depth = x.shape
         assert depth == weight.columns and x.dtype == torch.float32
         out = self._empty(rows, weight.rows)
-        block_rows, panels = self._block_rows(depth), weight.packed.shape[-2]
+        block_rows, panels = self._block_rows(depth), self._panels(weight.rows, gated)
         items = panels * (_ceil_div(rows, block_rows) if blocks is None else len(blocks))
         left = (x, x.stride(0), rows, depth, block_rows, blocks)
-        self._launch(
-            "matmul", items, self._dtype, *left, weight.packed, panels, gated, bias, out, weight.rows
-        )
+        right = (weight.packed, weight.packed.shape[-1] * self.dtype.itemsize, panels, gated, bias)
+        self._launch("matmul", items, self._dtype, *left, *right, out, weight.rows)
         return out
 
     def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> Tensor:

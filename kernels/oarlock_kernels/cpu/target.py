@@ -10,6 +10,7 @@ from llvmlite import binding
 BFLOAT16, FLOAT16, FLOAT32 = range(3)
 SUM, GATHER, BROADCAST = range(3)
 SEGMENT = 16  # a product's inner dimension is padded to this, and the KV cache groups this many tokens
+PLANES = SEGMENT // 2  # of a packed weight
 SCRATCH_BYTES = 16 << 20  # each thread's own; only the part that is used becomes resident
 LINE_WORDS = 16  # int64s between counters that different threads write
 SLOT_BYTES = 256 << 10  # what a rank offers the others at a time

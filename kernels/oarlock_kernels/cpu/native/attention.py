@@ -27,7 +27,6 @@ from oarlock_kernels.cpu.native.layout import (
     pack_operand,
     store_operand,
     weight_bytes,
-    weight_index,
 )
 from oarlock_kernels.cpu.native.machine import tile
 from oarlock_kernels.cpu.native.vectors import (
@@ -183,12 +182,12 @@ def attend(
             if start >= stop:
                 continue
             a = queries + top // TILE_ROWS * operand_bytes(dtype, width)
-            second, step = weight_index(dtype, 0, LANES, PANEL) * size, 2 * SEGMENT * size
+            second, step = 2 * LANES * size, 2 * SEGMENT * size
             for key in range(start, stop, PANEL):
                 page = pages + 2 * key // SEGMENT
                 keys, apart = cache + page[0], page[2] - page[0] if LANES == SEGMENT else second
-                tile(dtype, count, width // SEGMENT, a, keys, apart, step, words(0),
-                     keys + half_page, step, scores + key, _SCORES_STRIDE, False)  # fmt: skip
+                tile(dtype, count, width // SEGMENT, a, keys, apart, step, 8 * step,
+                     keys + half_page, words(0), scores + key, _SCORES_STRIDE, False)  # fmt: skip
             for row in range(count):
                 end = position + (top + row) // heads + 1 - span
                 own, state = scores + row * _SCORES_STRIDE, states + (top + row) * state_size
@@ -198,8 +197,8 @@ def attend(
             segments, seen, step = (stop - start) // SEGMENT, pages + 2 * start // SEGMENT, 2 * PANEL * size
             for i in range(0, width, PANEL):
                 keys, sums = cache + i * SEGMENT * size, states + (top * state_size + i)
-                tile(dtype, count, segments, weights, keys + half_page, second, step, seen,
-                     keys, step, sums, state_size, True)  # fmt: skip
+                tile(dtype, count, segments, weights, keys + half_page, second, step, 0,
+                     keys, seen, sums, state_size, True)  # fmt: skip
 
     for row in range(rows):
         state = states + row * state_size

@@ -38,12 +38,15 @@ def _write_key(dtype: int, key: Floats, dim: int, width: int, spare: Bytes, page
     size = weight_bytes(dtype)
     for i in range(0, width, LANES):
         store_as(dtype, spare + i * size, load_some(key + i, dim - i))
-    if dtype == FLOAT16:
+    if dtype == BFLOAT16:
+        for pair in range(width // 2):
+            ints(page)[pair * SEGMENT + place] = ints(spare)[pair]
+    elif dtype == FLOAT16:
         for i in range(width):
-            halves(page)[i * SEGMENT + place] = halves(spare)[i]
+            halves(page)[weight_index(dtype, i, place, SEGMENT)] = halves(spare)[i]
     else:
-        for i in range(width * size // 4):
-            ints(page)[i * SEGMENT + place] = ints(spare)[i]
+        for i in range(width):
+            ints(page)[weight_index(dtype, i, place, SEGMENT)] = ints(spare)[i]
 
 
 @jit

@@ -16,7 +16,7 @@ def weight_bytes(dtype: int) -> int:
 def weight_index(dtype: int, k: int, column: int, columns: int) -> int:
     if dtype == BFLOAT16:
         return (k & ~1) * columns + 2 * column + (k & 1)
-    return k * columns + column
+    return (k & ~1) * columns + 2 * (column & -LANES) + (k & 1) * LANES + (column & (LANES - 1))
 
 
 @jit

@@ -1,4 +1,8 @@
-"""x @ weight.T on packed weights. An item is one block of x's rows times one panel of the weight."""
+"""x @ weight.T on packed weights. An item is one block of x's rows times one panel of the weight.
+
+A weight is [plane, panel, segment] steps of `machine.tile`, each of a segment's steps in a plane of its own.
+So a thread reads eight long runs of memory at once, which is up to half as fast again as reading one.
+"""
 
 from oarlock_kernels.cpu.native import LANES, PANEL, TILE_ROWS
 from oarlock_kernels.cpu.native.language import (
@@ -8,7 +12,10 @@ from oarlock_kernels.cpu.native.language import (
     Words,
     address,
     ceil_div,
+    copy_bytes,
     floats,
+    halves,
+    ints,
     kernel,
     least,
     raw,
@@ -17,9 +24,47 @@ from oarlock_kernels.cpu.native.language import (
 from oarlock_kernels.cpu.native.layout import operand_bytes, pack_operand, weight_bytes, weight_index
 from oarlock_kernels.cpu.native.machine import tile
 from oarlock_kernels.cpu.native.vectors import load, load_some, silu, store_some
-from oarlock_kernels.cpu.target import SEGMENT
+from oarlock_kernels.cpu.target import BFLOAT16, FLOAT16, PLANES, SEGMENT
 
-_PREFETCH_BYTES = 2048
+_PREFETCH_SEGMENTS = 4
+
+
+@kernel
+def pack(
+    item: int,
+    scratch: Words,
+    dtype: int,
+    first: Bytes,
+    second: Bytes,
+    gated: bool,  # a panel is LANES rows of `first`, then the same rows of `second`
+    rows: int,
+    depth: int,
+    panels: int,
+    plane_size: int,
+    out: Bytes,
+) -> None:
+    expert, panel, size = item // panels, item % panels, weight_bytes(dtype)
+    segments = ceil_div(depth, SEGMENT)
+    padded = raw(scratch + 8)
+    for column in range(PANEL):
+        row = panel * LANES + column % LANES if gated else panel * PANEL + column
+        count = depth * size if row < rows else 0
+        copy_bytes(padded, (second if column >= LANES else first) + (expert * rows + row) * count, count)
+        for i in range(count, segments * SEGMENT * size):
+            padded[i] = 0
+        start = expert * PLANES * plane_size + panel * segments * 2 * PANEL
+        start += weight_index(dtype, 0, column, PANEL)
+        for plane in range(PLANES):
+            to, source = out + (start + plane * plane_size) * size, padded + 2 * plane * size
+            for segment in range(segments):
+                if dtype == BFLOAT16:
+                    ints(to)[segment * PANEL] = ints(source)[segment * PLANES]
+                    continue
+                for k in range(2):
+                    if dtype == FLOAT16:
+                        halves(to)[segment * 2 * PANEL + k * LANES] = halves(source)[segment * SEGMENT + k]
+                    else:
+                        ints(to)[segment * 2 * PANEL + k * LANES] = ints(source)[segment * SEGMENT + k]
 
 
 @kernel
@@ -34,8 +79,9 @@ def matmul(
     block_rows: int,
     blocks: Ints,  # null, or for a stack of weights each block's (weight, first row, rows)
     weight: Bytes,
+    plane_bytes: int,
     panels: int,
-    gated: bool,  # a panel is LANES columns of the gate, then the same of the up projection
+    gated: bool,
     bias: Floats,
     out: Floats,
     columns: int,
@@ -43,12 +89,12 @@ def matmul(
     block = item // panels
     panel = item - block * panels
     segments = ceil_div(depth, SEGMENT)
-    panel_bytes = segments * SEGMENT * PANEL * weight_bytes(dtype)
-    b = weight + panel * panel_bytes
+    step_bytes = 2 * PANEL * weight_bytes(dtype)
+    b = weight + panel * segments * step_bytes
     first = block * block_rows
     rows = least(block_rows, num_rows - first)
     if address(blocks):
-        b = b + blocks[3 * block] * panels * panel_bytes
+        b = b + blocks[3 * block] * PLANES * plane_bytes
         first, rows = blocks[3 * block + 1], blocks[3 * block + 2]
     if rows == 0:
         return
@@ -65,17 +111,11 @@ def matmul(
             to = a + row // tile_rows * a_bytes
             pack_operand(dtype, to, row % tile_rows, source, depth, segments * SEGMENT)
 
-    step = 2 * PANEL * weight_bytes(dtype)
-    second = weight_index(dtype, 0, LANES, PANEL) * weight_bytes(dtype)
-    # Several tiles share the fetching of the next panel, so that memory is busy all the while.
-    ahead = b + (panel_bytes if tiles > 1 else _PREFETCH_BYTES)
-    ahead_step = ceil_div(step, tiles)
+    ahead = b + _PREFETCH_SEGMENTS * step_bytes
     for index in range(tiles):
         count = least(tile_rows, rows - index * tile_rows)
-        share = ahead + index * ahead_step * segments * SEGMENT // 2
-        operand = a + index * a_bytes
-        tile(dtype, count, segments, operand, b, second, step, words(0),
-             share, ahead_step, sums, PANEL, False)  # fmt: skip
+        tile(dtype, count, segments, a + index * a_bytes, b, step_bytes // 2, plane_bytes, step_bytes,
+             ahead, words(0), sums, PANEL, False)  # fmt: skip
         for row in range(count):
             result = sums + row * PANEL
             to_row = out + (first + index * tile_rows + row) * columns

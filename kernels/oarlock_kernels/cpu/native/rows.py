@@ -20,7 +20,7 @@ from oarlock_kernels.cpu.native.language import (
 from oarlock_kernels.cpu.native.layout import weight_index
 from oarlock_kernels.cpu.native.machine import load_float16
 from oarlock_kernels.cpu.native.vectors import fma, lane_sum, load_some, splat, store_some
-from oarlock_kernels.cpu.target import BFLOAT16, FLOAT16, SEGMENT
+from oarlock_kernels.cpu.target import BFLOAT16, FLOAT16, PLANES, SEGMENT
 
 
 @jit
@@ -69,15 +69,17 @@ def embed(
     token_ids: Ints,
     first_id: int,
     table: Bytes,
+    plane_size: int,
     rows: int,
     size: int,
     out: Floats,
 ) -> None:
     row = token_ids[token] - first_id
     to = out + token * size
-    panel_start = row // PANEL * PANEL * ceil_div(size, SEGMENT) * SEGMENT
+    panel_start = row // PANEL * ceil_div(size, SEGMENT)
     for k in range(size):
-        index = panel_start + weight_index(dtype, k, row % PANEL, PANEL)
+        index = k // 2 % PLANES * plane_size + (panel_start + k // SEGMENT) * 2 * PANEL
+        index += weight_index(dtype, k & 1, row % PANEL, PANEL)
         if row < 0 or row >= rows:
             to[k] = 0.0
         elif dtype == BFLOAT16:

@@ -4,8 +4,8 @@ Every matrix product, attention's two included, is `tile`: c[rows, PANEL] (+)= a
 
 - `a` is the operand: [k / SEGMENT, TILE_ROWS, SEGMENT], in bfloat16 where the processor multiplies pairs of
   them, and otherwise in float32.
-- `b` has the weights' dtype, and is read in steps of two k. bfloat16 is laid out [k / 2, columns, 2], and
-  the others [k, columns].
+- `b` has the weights' dtype, and is read in steps of two k. A step is two halves of LANES columns each:
+  [LANES, 2] in bfloat16, and otherwise [2, LANES].
 - Each value of c is one chain of multiply-adds in the order of k, whatever `rows` is.
 """
 
@@ -41,11 +41,11 @@ class _Arguments(NamedTuple):
     segments: Any
     a: Any
     b: Any
-    second: Any  # bytes from b's first LANES columns to its others
-    step: Any  # bytes from k to k + 2
-    pages: Any  # null, or for each segment the bytes from `b` to its start, and likewise from `ahead`
+    second: Any  # bytes from a step's first half to its second
+    step: Any  # bytes from one step of a segment to the next
+    advance: Any  # bytes from one segment to the next
     ahead: Any  # memory to prefetch meanwhile, in the same pattern as `b`
-    ahead_step: Any
+    pages: Any  # null, or in place of `advance`, each segment's offsets from `b` and from `ahead`
     c: Any
     c_stride: Any
     accumulate: Any
@@ -95,31 +95,30 @@ def _sums(builder: Any, tile: _Arguments, row: int, half: int) -> Any:
     return builder.gep(tile.c, [builder.add(builder.mul(tile.c_stride, I64(row)), I64(half * LANES))])
 
 
-def _advance(builder: Any, cursor: Any, distance: Any) -> Any:
-    pointer = builder.load(cursor)
-    builder.store(builder.gep(pointer, [distance]), cursor)
-    return pointer
-
-
 @contextmanager
 def _for_segments(builder: Any, tile: _Arguments, a_size: int) -> Iterator[tuple[Any, Any, Any]]:
-    """Gives the segment of `a`, and cursors into `b` and `ahead`."""
-    b, ahead = (cgutils.alloca_once_value(builder, pointer) for pointer in (tile.b, tile.ahead))
+    """Gives the segment's start in `a`, `b` and `ahead`."""
     with cgutils.for_range(builder, tile.segments) as segment:
+        advances = (I64(TILE_ROWS * SEGMENT * a_size), tile.advance, tile.advance)
+        offsets = [cgutils.alloca_once_value(builder, builder.mul(segment.index, n)) for n in advances]
         with builder.if_then(cgutils.is_not_null(builder, tile.pages)):
             entry = builder.gep(tile.pages, [builder.shl(segment.index, I64(1))])
-            builder.store(builder.gep(tile.b, [load_at(builder, entry, I64)]), b)
-            builder.store(builder.gep(tile.ahead, [load_at(builder, entry, I64, 1)]), ahead)
-        yield builder.gep(tile.a, [builder.mul(segment.index, I64(TILE_ROWS * SEGMENT * a_size))]), b, ahead
+            for index, offset in enumerate(offsets[1:]):
+                builder.store(load_at(builder, entry, I64, index), offset)
+        starts = zip((tile.a, tile.b, tile.ahead), offsets, strict=True)
+        a, b, ahead = (builder.gep(start, [builder.load(offset)]) for start, offset in starts)
+        yield a, b, ahead
 
 
-def _prefetch_step(builder: Any, tile: _Arguments, dtype: int, ahead: Any) -> None:
-    lines = [_advance(builder, ahead, tile.ahead_step)]
-    if LANES == 16:
-        lines.append(builder.gep(lines[0], [tile.second]))
-    if dtype == FLOAT32 or (dtype == FLOAT16 and LANES == 16):
-        lines += [builder.gep(line, [builder.lshr(tile.step, I64(1))]) for line in lines]
-    for line in lines:
+def _halves(builder: Any, tile: _Arguments, segment: Any, step: Any) -> list[Any]:
+    first = builder.gep(segment, [builder.mul(step, tile.step)])
+    return [first, builder.gep(first, [tile.second])]
+
+
+def _prefetch(builder: Any, dtype: int, halves: list[Any]) -> None:
+    half_bytes = 2 * LANES * (4 if dtype == FLOAT32 else 2)
+    for offset in range(0, 2 * half_bytes, 64):
+        line = builder.gep(halves[offset // half_bytes], [I64(offset % half_bytes)])
         call(builder, "llvm.prefetch.p0", _VOID, line, I32(0), I32(3), I32(1))
 
 
@@ -135,12 +134,11 @@ def _emit_vector_tile(builder: Any, tile: _Arguments, dtype: int, rows: int) -> 
         _for_segments(builder, tile, a_size) as (a, b, ahead),
         cgutils.for_range(builder, I64(SEGMENT // 2)) as pair,
     ):
-        _prefetch_step(builder, tile, dtype, ahead)
+        _prefetch(builder, dtype, _halves(builder, tile, ahead, pair.index))
         a_pair = builder.gep(a, [builder.mul(pair.index, I64(2 * a_size))])
-        b_pair = _advance(builder, b, tile.step)
+        starts = _halves(builder, tile, b, pair.index)
         for k in range(1 if dot else 2):
-            starts = (b_pair, builder.gep(b_pair, [tile.second]))
-            columns = [_load_columns(builder, dtype, start, k, tile.step) for start in starts]
+            columns = [_load_columns(builder, dtype, start, k) for start in starts]
             for row in range(rows):
                 value = broadcast(builder, load_at(builder, a_pair, a_type, (row * SEGMENT + k) * a_size))
                 for column, total in zip(columns, sums[2 * row :], strict=False):
@@ -149,12 +147,11 @@ def _emit_vector_tile(builder: Any, tile: _Arguments, dtype: int, rows: int) -> 
         store_at(builder, place, builder.load(total))
 
 
-def _load_columns(builder: Any, dtype: int, start: Any, k: int, step: Any) -> Any:
-    if dtype != BFLOAT16:
-        offset = builder.lshr(step, I64(1)) if k else 0
-        if dtype == FLOAT32:
-            return load_at(builder, start, FLOATS, offset)
-        return builder.fpext(load_at(builder, start, HALVES, offset), FLOATS)
+def _load_columns(builder: Any, dtype: int, start: Any, k: int) -> Any:
+    if dtype == FLOAT32:
+        return load_at(builder, start, FLOATS, 4 * LANES * k)
+    if dtype == FLOAT16:
+        return builder.fpext(load_at(builder, start, HALVES, 2 * LANES * k), FLOATS)
     if HAS_DOT:
         return load_at(builder, start, INTS)
     # A bfloat16 is the upper half of a float32. No register is free to keep the pairs between the two k,
@@ -196,10 +193,9 @@ def _emit_amx_tile(builder: Any, tile: _Arguments, bands: int) -> None:
             for register in range(len(places)):
                 amx("tilezero", register)
     with _for_segments(builder, tile, 2) as (a, b, ahead):
-        for _ in range(SEGMENT // 2):
-            _prefetch_step(builder, tile, BFLOAT16, ahead)
-        first = _advance(builder, b, builder.mul(tile.step, I64(SEGMENT // 2)))
-        for half, columns in enumerate((first, builder.gep(first, [tile.second]))):
+        for step in range(SEGMENT // 2):
+            _prefetch(builder, BFLOAT16, _halves(builder, tile, ahead, I64(step)))
+        for half, columns in enumerate(_halves(builder, tile, b, I64(0))):
             amx("tileloadd64", _AMX_B + half, columns, tile.step)
             for band in range(bands):
                 if half == 0:
