@@ -1,10 +1,10 @@
 # Each target installs what it needs into .venv. To use an environment of your own: make PYTHON=python3 ...
 PYTHON ?= .venv/bin/python
 INSTALLED := $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
-RUN_TARGETS := demo demo-cluster lint test test-cluster test-gpu test-clients chaos \
+RUN_TARGETS := demo demo-cluster lint test test-cluster test-gpu chaos \
 	bench bench-recovery bench-cluster bench-gpu generate wheel
 
-.PHONY: $(RUN_TARGETS)
+.PHONY: $(RUN_TARGETS) test-clients
 $(RUN_TARGETS): $(INSTALLED)
 
 demo:
@@ -29,6 +29,11 @@ test-gpu:
 	TRITON_INTERPRET=0 $(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
 	TRITON_INTERPRET=0 $(PYTHON) -m pytest tests/models/test_parity.py -k family_equals $(ARGS)
 
+# Other projects' clients are large, so they get an environment of their own.
+test-clients: .venv-clients/installed
+	PATH="$(CURDIR)/.venv-clients/bin:$$PATH" tools/cluster tools \
+		.venv-clients/bin/python -m pytest -m slow -s tests/server/test_clients.py $(ARGS)
+
 chaos:
 	$(PYTHON) -m pytest -m slow -s tests/recovery/test_chaos.py
 
@@ -52,8 +57,10 @@ generate:
 wheel:
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
 
-.venv/installed: pyproject.toml
-	python3 -m venv .venv
-	.venv/bin/pip install --quiet torch==2.13.0
-	.venv/bin/pip install --quiet --editable '.[dev,bench]'
+.venv/installed: EXTRAS = dev,bench
+.venv-clients/installed: EXTRAS = clients
+%/installed: pyproject.toml
+	python3 -m venv $*
+	$*/bin/pip install --quiet torch==2.13.0
+	$*/bin/pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@
