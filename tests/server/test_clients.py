@@ -1,5 +1,6 @@
 """Other projects' clients, unchanged. `make test-clients` installs them and puts them on the PATH."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -33,13 +34,24 @@ TASKS = {
         "generation_kwargs": {"until": [".", ",", "\n"], "max_gen_toks": 12, "do_sample": False},
     },
 }
-# Left in, a random `model` would end nearly every request at a 404.
-FUZZING_HOOK = """
-import schemathesis
+# A body with fifty random fields is slow to make and is always refused at its first. So each round after the
+# first takes a few of the page's fields, and gives a valid prompt to the bodies that have none.
+FUZZING_HOOKS = """
+import os, random, schemathesis
 
 @schemathesis.hook
-def map_body(context, body):
-    return {name: body[name] for name in body if name != "model"} if isinstance(body, dict) else body
+def before_load_schema(context, page):
+    draw = random.Random(os.environ["ROUND"])
+    for name in ("ChatBody", "CompletionBody"):
+        body = page["components"]["schemas"][name]
+        body["properties"] = dict(draw.sample(sorted(body["properties"].items()), 16))
+        body["required"] = []
+
+@schemathesis.hook
+def before_call(context, case, kwargs):
+    if isinstance(case.body, dict):
+        valid = {"prompt": "a", "messages": [{"role": "user", "content": "a"}]}
+        case.body = valid | {"max_tokens": 4} | case.body
 """
 
 
@@ -173,16 +185,16 @@ def test_schemathesis_finds_no_server_error_in_10000_requests(api, tmp_path):
         ]
         return sum(sample.value for sample in samples if sample.labels["status"] == status)
 
-    (tmp_path / "hooks.py").write_text(FUZZING_HOOK)
-    seed = 0
-    while count("2xx") + count("4xx") < 10_000:
-        seed += 1
-        run(
-            tmp_path,
-            *("schemathesis", "run", f"{api.server.url}/openapi.json", "--seed", seed, "--max-examples", 500),
-            *("--checks", "not_a_server_error", "--suppress-health-check", "all", "--request-timeout", 120),
-            *("--phases", "coverage,fuzzing" if seed == 1 else "fuzzing", "--include-method", "POST"),
-            SCHEMATHESIS_HOOKS="hooks.py",
-        )
+    (tmp_path / "hooks.py").write_text(FUZZING_HOOKS)
+    command = ["schemathesis", "run", f"{api.server.url}/openapi.json", "--checks", "not_a_server_error"]
+    command += ["--suppress-health-check", "all", "--request-timeout", 120]
+    run(tmp_path, *command, "--phases", "coverage,fuzzing", "--seed", 0, "--max-examples", 10)
+    command += ["--max-examples", 150, "--include-path-regex", "completions"]
+    for seed in itertools.count(1):
+        # Fuzzing for invalid bodies is slow, and the coverage phase lists them.
+        phases = ["--phases", "coverage"] if seed % 2 else ["--phases", "fuzzing", "--mode", "positive"]
+        run(tmp_path, *command, *phases, "--seed", seed, ROUND=str(seed), SCHEMATHESIS_HOOKS="hooks.py")
+        if count("2xx") + count("4xx") >= 10_000:
+            break
     print({status: count(status) for status in ("2xx", "4xx", "5xx")})
     assert count("5xx") == 0 and count("2xx") > 1000

@@ -225,3 +225,13 @@ async def test_no_request_is_lost_while_rank_0_reads_nothing():
         while len(group.running) < 3000 and group.socket.poll(10_000):
             group.read_commands()
         assert len(group.running) == 3000
+
+
+@in_a_loop
+async def test_the_wait_is_bounded_in_a_journal_that_begins_during_a_recovery():
+    with Group() as group:
+        group.journal.shut("")
+        group.journal = Journal(ServerConfig(), group.metrics, None, 0.01, 4)
+        group.lose()
+        with pytest.raises(Unavailable, match="not recovered"):
+            await group.text(group.open())

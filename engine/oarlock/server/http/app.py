@@ -57,8 +57,10 @@ class _App(FastAPI):
                 "default": {"description": "Error"} | _json(schema_of[shapes.Error]),
             }
             if body_types:
-                schema = {"allOf": [schema_of[body_type] for body_type in body_types]}
-                operation["requestBody"] = {"required": True} | _json(schema)
+                main, *others = body_types
+                for other in others:
+                    schemas[main.__name__]["properties"] |= schemas[other.__name__]["properties"]
+                operation["requestBody"] = {"required": True} | _json(schema_of[main])
         return page
 
 

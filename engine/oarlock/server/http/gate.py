@@ -19,6 +19,7 @@ from oarlock.server.http.reply import error_response, json_response
 logger = logging.getLogger(__name__)
 
 OPEN_PATHS = ("/health", "/ping", "/metrics")  # they need no key, and answer through the drain
+ADMISSIONS_PER_TURN = 8  # of the event loop, so that a burst of requests pauses no stream
 _PRINTABLE = string.punctuation + " "
 
 
@@ -60,6 +61,7 @@ class Gate:
         self._keys = ApiKeys(frontend.config)
         self._room = BodyRoom()
         self._num_open = 0
+        self._turnstile = asyncio.Semaphore(ADMISSIONS_PER_TURN)
         self.is_idle = asyncio.Event()
         self.is_idle.set()
         self.refuses = False
@@ -111,6 +113,8 @@ class Gate:
         async with exchange.cleanup:
             exchange.cleanup.callback(exchange.drop_body)
             if await self._read_body(exchange, receive, declared_bytes):
+                async with self._turnstile:
+                    await asyncio.sleep(0)
                 await _until_client_leaves(self._app, scope, receive, send)
 
     async def _read_body(self, exchange: Exchange, receive: Receive, declared_bytes: int) -> bool:

@@ -61,14 +61,12 @@ class Journal:
         if self._core and (state.core_address is None or state.epoch != self._epoch):
             self._disconnect()
             self._lost_at = time.monotonic()
-            self._patience = asyncio.get_running_loop().call_later(
-                self._recovery_timeout_s,
-                self.shut,
-                f"The group has not recovered within {self._recovery_timeout_s:g} s.",
-            )
         self._epoch = state.epoch
         if state.core_address and not self._core:
             self._resume(state)
+        elif not (self._core or self._patience or self._refusal):
+            cause = f"The group has not recovered within {self._recovery_timeout_s:g} s."
+            self._patience = asyncio.get_running_loop().call_later(self._recovery_timeout_s, self.shut, cause)
 
     def shut(self, cause: str) -> None:
         """Fails every open request, and each new one until ranks are back."""
@@ -135,7 +133,7 @@ class Journal:
             self._patience.cancel()
         if self._core:
             self._core.close()
-        self._core, self._load = None, Load()
+        self._core, self._patience, self._load = None, None, Load()
 
     def _resume(self, state: GroupState) -> None:
         self._disconnect()
