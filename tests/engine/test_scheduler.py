@@ -105,6 +105,7 @@ class Engine:
             del self.seats[seat]
         for seat, request in plan.seated.items():
             assert seat not in self.seats
+            assert seat in [chunk.seat for chunk in plan.chunks], "a failure would be blamed on the others"
             self.seats[seat] = request, request.prompt + request.generated, []
         self.plans.append([self.seats[chunk.seat][0].id for chunk in plan.chunks])
         result = StepResult({}, {}, {})
@@ -265,6 +266,15 @@ def test_suspects_run_alone_until_they_yield_a_token():
     assert engine.scheduler.requests_in_flight() == [(0, 0)]
     engine.run()
     assert engine.plans[:3] == [[0], [1], [0, 1, 2]]
+
+
+def test_a_suspects_steps_carry_no_other_request():
+    engine = Engine(budget=4)
+    engine.add(make(0, [0] * 12, alone=True))
+    engine.add(make(1, [1], alone=True))
+    for _ in range(3):
+        engine.step()
+        assert [request.id for request, *_ in engine.seats.values()] == [0]
 
 
 def test_priority_orders_requests_only_under_that_policy():

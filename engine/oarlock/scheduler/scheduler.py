@@ -151,21 +151,21 @@ class Scheduler:
         sequence = self._waiting[0]
         if sequence.num_chunks_in_flight or not self._ledger.seat(sequence):
             return False
-        assert sequence.seat is not None
         insort(self._running, self._waiting.pop(0), key=by_order)
-        request = sequence.request
         sequence.prompt_logprobs = []
-        self._next.plan.seated[sequence.seat] = replace(
-            request, generated=sequence.tokens[len(request.prompt) :]
-        )
+        return True
+
+    def _announce(self, sequence: Sequence, seat: int) -> None:
+        """Runners meet a request with its first chunk, so it cannot fail a step that it is not blamed for."""
+        request = sequence.request
+        self._next.plan.seated[seat] = replace(request, generated=sequence.tokens[len(request.prompt) :])
         if not sequence.has_started:
             sequence.has_started = True
             self._next.started[request.id] = min(sequence.num_planned, len(request.prompt))
-        return True
 
     def _unseat(self, sequence: Sequence) -> None:
         assert sequence.seat is not None
-        if self._next.plan.seated.pop(sequence.seat, None) is None:
+        if sequence.num_announced_blocks:
             self._next.plan.released.append(sequence.seat)
         _remove(self._running, sequence)
         self._ledger.release(sequence)
@@ -173,6 +173,8 @@ class Scheduler:
     def _plan_chunk(self, sequence: Sequence) -> None:
         step, seat, start = self._next, sequence.seat, sequence.num_planned
         assert seat is not None
+        if not sequence.num_announced_blocks:
+            self._announce(sequence, seat)
         num_left = max(1, sequence.num_seated_tokens - start)
         length = min(num_left, self._token_budget - step.num_tokens)
         new_blocks = sequence.blocks[sequence.num_announced_blocks :]
