@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import logging
+import re
 import secrets
 import signal
 import socket
@@ -104,12 +105,19 @@ async def _run(options: argparse.Namespace) -> None:
         await handlers.run(client, controller, options.namespace)
 
 
+def _is_no_repeat(record: logging.LogRecord) -> bool:
+    """kopf logs every retry of every watch. In an outage the first says it all."""
+    return not re.match(r"Request attempt #(?!1 )\d+ failed; will retry", str(record.msg))
+
+
 def main() -> None:
     options = parser().parse_args()
     kopf.configure(log_format=kopf.LogFormat.JSON if options.log_format == "json" else kopf.LogFormat.FULL)
     logging.getLogger().setLevel(options.log_level.upper())
     # kopf logs each handled event at INFO.
     logging.getLogger("kopf").setLevel(max(logging.WARNING, logging.getLogger().level))
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_is_no_repeat)
     # PID 1 ignores a signal that has no handler, and kopf sets its own only later.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:

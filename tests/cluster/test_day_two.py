@@ -3,14 +3,14 @@
 import pytest
 
 from support.cluster import CRD, name_of, until
-from support.deployment import Deployment
+from support.deployment import ONE_THREAD, Deployment
 
 pytestmark = pytest.mark.cluster
 
 
 @pytest.fixture(scope="module")
 def chat(cluster):
-    return Deployment.create(cluster, "chat", group={"size": 1}).ready()
+    return Deployment.create(cluster, "chat", group={"size": 1}, engine=ONE_THREAD).ready()
 
 
 def phases(chat):
@@ -42,21 +42,18 @@ def test_a_bad_revision_stalls_while_the_old_one_serves_and_reverting_rolls_back
         chat.patch(engine={"args": ["--no-such-flag"]})
         until("the rollout to stall", lambda: chat.condition("Stalled")["status"] == "True")
         assert "--no-such-flag" in chat.condition("Stalled")["message"]
-        chat.patch(engine={"args": None})
+        chat.patch(engine={"args": None} | ONE_THREAD)
         chat.ready()
     until("the bad revision's pod to go", lambda: chat.pod_names() == pods)
 
 
-def test_a_rollout_fails_no_request_and_lets_a_long_answer_go_on(chat):
+def test_a_rollout_fails_no_request_and_lets_a_long_answer_finish(chat):
     old, restarts = chat.pod_names(), chat.status()["restarts"]
-    long = chat.stream(2000).flows()
+    long = chat.stream(1500).flows()
     with chat.load():
         chat.patch(group={"size": 2})
         until("the old group to drain", lambda: "Draining" in phases(chat))
-        # On a fast machine the answer is complete by now. Otherwise it must outlast the deletion.
-        if long.open:
-            long.flows(1)
-        assert long.close().error is None
+        assert long.wait().error is None
         await_only_ready_groups(chat, 1)
     assert len(chat.pod_names()) == 2 and not chat.pod_names() & old
     assert chat.status()["restarts"] == restarts

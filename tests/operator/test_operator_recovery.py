@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from oarlock_operator.plan.history import MAX_FAILURES
@@ -165,6 +167,15 @@ def test_a_short_blip_restarts_nothing(member):
     world.run(2)
     world.heal(node)
     assert world.run(30).status["restarts"] == 0
+
+
+@pytest.mark.parametrize("other", [0, 1])
+def test_an_operator_that_is_cut_off_together_with_a_member_does_not_side_with_it(other):
+    world = pair()
+    before, observe, cut_at = pod_names(world), world.observe, world.now
+    world.cut(world.member(0, other).node)  # So it seems from the wrong side of the partition.
+    world.observe = lambda: replace(observe(), api_heard_s=world.now - cut_at, lease_still_s={})
+    assert pod_names(world.run(30)) == before
 
 
 def test_a_slow_weight_load_is_waited_for():

@@ -12,10 +12,11 @@ from oarlock_operator.spec.base import Json
 
 logger = logging.getLogger(__name__)
 
-DURATION_S = 15
+# Short, because a lost node may take the acting operator along with a group.
+DURATION_S = 10
 # The holder stops this long after its last renewal began, well before a rival may start.
-TENURE_S = 10
-_RETRY_S = 2
+TENURE_S = 7
+_RETRY_S = 1
 
 
 class Election:
@@ -37,6 +38,11 @@ class Election:
     def held(self) -> bool:
         """Read from the clock, so a process that wakes from a pause knows at once that it is deposed."""
         return self._clock() < self._held_until
+
+    @property
+    def renewed_s(self) -> float:
+        """Time since the API server was last known to be in reach."""
+        return self._clock() - (self._held_until - TENURE_S)
 
     async def run(self) -> None:
         while True:
@@ -77,7 +83,7 @@ class Election:
         """Spares the standby its wait. If this fails, the Lease runs out by itself."""
         self._held_until = 0
         with contextlib.suppress(*REQUEST_ERRORS):
-            async with asyncio.timeout(_RETRY_S):
+            async with asyncio.timeout(TENURE_S / 2):
                 lease = await self._client.get("Lease", self._namespace, self._name)
                 if lease and lease["spec"].get("holderIdentity") == self._identity:
                     await self._client.update(lease | {"spec": lease["spec"] | {"holderIdentity": ""}})

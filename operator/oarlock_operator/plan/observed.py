@@ -151,6 +151,7 @@ class Observed:
     objects: Mapping[tuple[str, str], Json]  # All else that it owns, by kind and name.
     nodes: Mapping[str, Node] = field(default_factory=dict)
     contacts: Mapping[str, Contact] = field(default_factory=dict)  # By pod.
+    api_heard_s: float = 0  # Since the start of the operator's last renewal of its own Lease.
     lease_still_s: Mapping[str, float] = field(default_factory=dict)  # By node.
     warnings: Mapping[str, str] = field(default_factory=dict)  # The kubelet's last, by pod.
     refusals: Sequence[Cause] = ()  # Writes of the last pass that the API server refused.

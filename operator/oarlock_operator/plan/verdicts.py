@@ -11,6 +11,8 @@ from oarlock_operator.spec.status import GroupStatus
 EXIT_PERMANENT = 2
 # A worker that the operator can reach but its leader cannot gets this many bounds to return.
 _PARTITION_PATIENCE = 5
+# Silence counts from a pod's last report, and its cause may have come up to a second later.
+_PAST_LAST_REPORT_S = 1.5
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,9 @@ def _silent(draft: Draft, group: GroupStatus, index: int, pod: Pod) -> Fault | N
             )
 
     witness = None
-    if contact.silent_s >= bounds.unreachable_seconds:
+    # An operator that is cut off together with one member would agree with it about all the others.
+    in_touch = contact.silent_s - draft.observed.api_heard_s >= _PAST_LAST_REPORT_S
+    if in_touch and contact.silent_s >= bounds.unreachable_seconds:
         if heard is False:
             witness = "its workers"
         elif missed and member.stage == "Served":

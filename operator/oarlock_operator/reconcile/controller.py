@@ -203,6 +203,7 @@ class Controller:
             },
             nodes=self._nodes,
             contacts=tracked.listener.contacts(),
+            api_heard_s=self._election.renewed_s,
             lease_still_s=self._leases.still_s,
             warnings=tracked.warnings.messages,
             refusals=tracked.refusals,
