@@ -62,7 +62,7 @@ class ReferenceKernels(Kernels):
         cache.flatten(1, 2)[:, batch.slots.long()] = torch.stack([k, v]).to(cache.dtype)
 
         kv_of_query = [(head + heads.group_offset) // heads.group_size for head in range(heads.num_query)]
-        out = q.new_zeros(q.shape)
+        out = torch.zeros(q.shape, device=self.device)
         for seat, tokens, context_len in _sequences(batch):
             blocks = batch.block_tables[seat, : math.ceil(context_len / cache.shape[2])].long()
             keys, values = cache[:, blocks].flatten(1, 2)[:, :context_len, kv_of_query].float()

@@ -3,16 +3,28 @@
 import pytest
 
 from oarlock.config.errors import StartError
+from support.checkpoints import DENSE
 from support.oracle import assert_same_logits, expected_logits, load_rank, random_tokens, rank_logits
 
-WINDOW = {"head_dim": 16, "sliding_window": 20}
+WINDOW = {"head_dim": 16, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+GEMMA3 = {
+    "text_config": DENSE | WINDOW,
+    "vision_config": TOWER | {"image_size": 32},
+    "mm_tokens_per_image": 4,
+}
+LATENT = {"num_key_value_heads": 6, "q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 16}
+LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "first_k_dense_replace": 1, "n_routed_experts": 8}
+LATENT |= {"moe_intermediate_size": 32, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
 
 
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("gemma", {"head_dim": 16}),
-        ("gemma3_text", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("gemma3_text", WINDOW),
+        ("gemma3", GEMMA3),
+        ("deepseek_v3", LATENT),
         ("phi", {}),
         ("phi3", {"sliding_window": 20}),
         ("olmo", {"clip_qkv": 1.0}),
@@ -30,6 +42,7 @@ def test_attention_only_model_equals_transformers(tiny, family, settings):
     ("family", "settings", "named"),
     [
         ("bloom", {}, "'bloom' cannot be served"),
+        ("plbart", {"decoder_layers": 1, "decoder_attention_heads": 2}, "its tokens' positions"),
         ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "attention sinks"),
         ("lfm2", {"full_attn_idxs": [1]}, "conv layers"),
         ("bert", {}, "'bert' cannot be served"),

@@ -22,6 +22,7 @@ FILES = {
     "config.json": json.dumps({"model_type": "llama"}),
     "tokenizer.json": "{}",
     "chat_template.jinja": "{{ messages }}",
+    "additional_chat_templates/tool_use.jinja": "{{ tools }}",
     "model.safetensors.index.json": json.dumps({"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}),
     "a.safetensors": "first shard",
     "b.safetensors": "second shard",
@@ -167,6 +168,14 @@ def test_outage_with_a_cold_or_partial_cache_is_not_permanent(hub):
     start(load_format="dummy")
     hub.outage = 503
     with pytest.raises(ConnectionError, match=r"lacks a\.safetensors"):
+        start()
+
+
+def test_outage_before_the_only_weight_file_arrived_is_not_permanent(hub):
+    hub.files = {"config.json": FILES["config.json"], "model.safetensors": "weights"}
+    pin(EngineConfig(model=NAME))
+    hub.outage = 503
+    with pytest.raises(ConnectionError, match=r"lacks model\.safetensors"):
         start()
 
 

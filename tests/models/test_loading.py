@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
+from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +15,8 @@ from oarlock.config.errors import StartError
 from oarlock.models import weights
 from oarlock.models.sharding import TILE, share
 from oarlock_kernels.cpu import NumbaKernels
-from support.oracle import load_rank, random_tokens, rank_logits
+from support.offline import forks
+from support.oracle import load_rank, peak_bytes_while_loading, random_tokens, rank_logits
 
 PROMPT = random_tokens(20)
 
@@ -97,17 +97,12 @@ def large(tmp_path_factory):
     (folder / "model.safetensors").unlink()
 
 
-def memory_bytes(field):
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 def test_peak_memory_while_loading_stays_near_the_shard(tiny, large):
-    load_rank(tiny("llama"), dtype="bfloat16", kernels=NumbaKernels)  # so that no code is loaded below
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = memory_bytes("VmRSS")
-    load_rank(large, rank=1, size=2, dtype="bfloat16", kernels=NumbaKernels)
+    with ProcessPoolExecutor(1, forks) as fresh:  # this process's heap has a history
+        fresh.submit(peak_bytes_while_loading, tiny("llama")).result()  # so that no code is loaded below
+        peak_bytes = fresh.submit(peak_bytes_while_loading, large, rank=1, size=2).result()
     shard_bytes = (large / "model.safetensors").stat().st_size / 2
-    assert memory_bytes("VmHWM") - before < 1.4 * shard_bytes
+    assert shard_bytes / 2 < peak_bytes < shard_bytes + (48 << 20)
 
 
 def test_weights_that_outgrow_the_memory_limit_are_refused(large, monkeypatch):

@@ -1,6 +1,8 @@
 """transformers' answers in float32, and one rank's, for the same input."""
 
 import functools
+import re
+from pathlib import Path
 
 import torch
 
@@ -65,3 +67,13 @@ def rank_logits(model, tokens):
 
 def assert_same_logits(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+
+
+def peak_bytes_while_loading(folder, **settings):
+    def status_bytes(field):
+        return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status_bytes("VmRSS")
+    load_rank(folder, dtype="bfloat16", **settings)
+    return status_bytes("VmHWM") - before

@@ -34,19 +34,21 @@ class Repository:
             except Exception as error:  # whatever keeps the hub from answering, a cached copy still serves
                 self.online, self.folder = False, self._cached(error)
                 self.files = os.listdir(self.folder)
+                if not any(".safetensors" in file for file in self.files):  # not yet fetched, most likely
+                    self.files.append(constants.SAFETENSORS_SINGLE_FILE)
                 logger.info("Using the cached copy of %s: %s", name, _first_line(error))
             else:
                 self.online, self.files = True, [file.rfilename for file in info.siblings or []]
-                small = [file for file in self.files if file.endswith(SMALL_FILES) and "/" not in file]
+                small = [file for file in self.files if _is_small(file)]
                 if not small:
                     raise StartError(f"The hub repository {name} has no config.json and no tokenizer.")
                 # Asking by revision, not commit, records what the revision meant for a start with no network.
-                first = "config.json" if "config.json" in small else small[0]
+                first = "config.json" if "config.json" in small else min(small, key=len)
                 self.folder = self._download(first, self.revision).parent
         self.commit = self.folder.name
 
     def download_small_files(self) -> Path:
-        self.download([name for name in self.files if name.endswith(SMALL_FILES) and "/" not in name])
+        self.download([name for name in self.files if _is_small(name)])
         return self.folder
 
     def download(self, names: list[str]) -> None:
@@ -114,11 +116,16 @@ class _Progress(tqdm):  # type: ignore[type-arg]
     """A log line every few seconds, since a pod has no terminal to draw a bar on."""
 
     def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": False, "delay": 2, "mininterval": 5, "leave": False})
+        options.update(disable=False, delay=2, mininterval=5, leave=False)
+        super().__init__(*args, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
             logger.info("Downloading %s: %.0f of %.0f MB", self.desc, self.n / 1e6, (self.total or 0) / 1e6)
+
+
+def _is_small(name: str) -> bool:
+    return name.endswith(SMALL_FILES) and os.path.dirname(name) in ("", "additional_chat_templates")
 
 
 def _first_line(error: Exception) -> str:

@@ -4,6 +4,7 @@ The step's tokens go through as one long sequence. That is right only if nothing
 so loading ends with a comparison against the model as transformers runs it.
 """
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from oarlock.models.weights import Weights
 from oarlock_kernels.ops import Batch, Heads, Kernels
 
 TRIAL_TOKENS = 16
+OWN_ATTENTION = "its attention does not go through transformers' attention interface"
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,14 @@ class _Mask:
     window: int
 
 
-class _Hidden(list[Tensor]):
+class _Hidden(dict[str, Tensor]):
     """Stands for the decoder's output, so that the model's own head, with any scale or cap, runs alone."""
 
     def __getattr__(self, name: str) -> Tensor | None:
-        return self[0] if name == "last_hidden_state" else None
+        return self.get(name)
+
+    def __missing__(self, index: int) -> Tensor:
+        return self["last_hidden_state"]
 
 
 class Fallback:
@@ -53,7 +58,9 @@ class Fallback:
         self.table = model.get_input_embeddings()
         decoder = model.get_decoder()
         self.layers = decoder.forward
-        decoder.forward = lambda *_, inputs_embeds, **__: _Hidden([inputs_embeds])
+        if "position_ids" not in inspect.signature(self.layers).parameters:
+            raise NotImplementedError("it cannot be told its tokens' positions")
+        decoder.forward = lambda *_, inputs_embeds, **__: _Hidden(last_hidden_state=inputs_embeds)
         self.heads: list[Heads] = []  # in the order of a step's attention calls, learnt from the first step
         self.caches: list[Tensor] = []
         route_attention(model, self._attend, lambda local_size=None, **_: _Mask(local_size or 0))
@@ -73,7 +80,7 @@ class Fallback:
         return logits.float()
 
     def encode(self, span: Span) -> Tensor:
-        return span_rows(span, span.length, self.kernels)
+        return span_rows(span, self.kernels)
 
     def trial_image(self, max_model_len: int) -> None:
         return None
@@ -96,10 +103,13 @@ class Fallback:
         if call == len(self.heads):
             self.heads.append(_describe_heads(query, key, value, attention_mask, options))
             self.caches.append(self.kernels.new_cache(1, TRIAL_TOKENS, self.heads[call]))
+        value_dim = value.shape[3]
+        if value_dim < key.shape[3]:  # as under latent attention
+            value = torch.nn.functional.pad(value, (0, key.shape[3] - value_dim))
         qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1)
         rows = qkv.flatten(1).to(self.kernels.activation_dtype).contiguous()
         out = self.kernels.attention(rows, self.caches[call], self.heads[call], self.batch)
-        return out.view(1, len(out), -1, query.shape[3]), None
+        return out.view(1, len(out), -1, query.shape[3])[..., :value_dim], None
 
 
 def _describe_heads(
@@ -110,7 +120,7 @@ def _describe_heads(
         raise NotImplementedError("its attention has a mask of its own")
     if options.get("s_aux") is not None:
         raise NotImplementedError("it has attention sinks")
-    if value.shape[3] != dim or dim % 2 or dim > MAX_HEAD_SIZE:
+    if value.shape[3] > dim or dim % 2 or dim > MAX_HEAD_SIZE:
         raise NotImplementedError(f"its keys and values have the sizes {dim} and {value.shape[3]}")
     scale, softcap = options.get("scaling") or dim**-0.5, options.get("softcap") or 0
     return Heads(num_query, num_kv, dim, num_query // num_kv, 0, float(scale), mask.window, float(softcap))
@@ -144,7 +154,7 @@ def load_fallback(spec: ModelSpec, folder: Path | None, weights: Weights) -> Fal
     except (NotImplementedError, TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
         if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError):
             raise
-        reason = " ".join(str(error).split()).rstrip(".")
+        reason = OWN_ATTENTION if _Mask.__name__ in str(error) else " ".join(str(error).split()).rstrip(".")
         raise StartError(f"The architecture {config.model_type!r} cannot be served: {reason}.") from error
 
 
@@ -167,7 +177,7 @@ def _checked(model: Any, spec: ModelSpec, kernels: Kernels) -> Fallback:
         batch = Batch(places[None], places, ints(0, count), ints(end), ints(0), ints([0]), 0, count)
         chunks.append(fallback.logits(fallback.forward(fallback.embed(token_ids[places]), batch)))
     if not fallback.heads:
-        raise NotImplementedError("its attention does not go through transformers' attention interface")
+        raise NotImplementedError(OWN_ATTENTION)
     if expected.shape[1] != spec.vocab_size:
         raise NotImplementedError(f"its head has {expected.shape[1]} rows, not vocab_size")
     error = ((torch.cat(chunks) - expected).std(dim=1) / expected.std(dim=1))[length // 3 :].median()

@@ -1,6 +1,6 @@
 """What can be told of a model outside `FAMILIES` from its config alone."""
 
-import copy
+import json
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
@@ -16,9 +16,14 @@ def read_model_config(raw: dict[str, Any]) -> Any:
     if kind not in CONFIG_MAPPING:
         raise StartError(f"The architecture {kind!r} is unknown, and a checkpoint's own code is never run.")
     try:
-        return AutoConfig.for_model(**copy.deepcopy(raw))
+        return AutoConfig.for_model(**json.loads(json.dumps(raw), object_hook=_untag_float))
     except Exception as error:
         raise StartError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+
+
+def _untag_float(value: dict[str, Any]) -> Any:
+    """transformers saves infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if "__float__" in value else value
 
 
 def model_class(config: Any) -> Any:
@@ -36,7 +41,7 @@ def describe(raw: dict[str, Any], engine: EngineConfig) -> tuple[int, int, int]:
     layer_types = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if layer_types:
         raise StartError(f"{kind} has {min(layer_types)} layers, which are not implemented.")
-    for name in ("attention_chunk_size", "alibi", "use_bidirectional_attention"):
+    for name in ("attention_chunk_size", "alibi"):
         if getattr(text, name, None):
             raise StartError(f"config.json sets {name}, which is not implemented for {kind}.")
     if engine.tensor_parallel_size > 1:

@@ -1,7 +1,6 @@
 """Loads one rank's shard of a model."""
 
 import contextlib
-import ctypes
 import logging
 import re
 import time
@@ -15,7 +14,7 @@ from oarlock.config.engine import EngineConfig
 from oarlock.config.errors import StartError
 from oarlock.models.families import FAMILIES
 from oarlock.models.interface import Model
-from oarlock.models.shard_file import ShardFile
+from oarlock.models.shard_file import ShardFile, release_freed_memory
 from oarlock.models.sharding import Sharder
 from oarlock.models.sources import NUM_READERS, Files, Noise, Source
 from oarlock.models.spec import DecoderSpec, ModelSpec
@@ -76,8 +75,7 @@ def load_model(
             model = load_fallback(spec, None if dummy else folder, weights)
     if shard:
         shard.seal()
-    # glibc would keep the passing copies' memory for good.
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    release_freed_memory()
     verb = "Mapped the weights from the last start" if weights.restored else "Loaded the weights"
     logger.info("%s in %.1f s", verb, time.monotonic() - started_at)
     return model

@@ -17,6 +17,7 @@ from torch import Tensor
 
 HUGE_PAGE = 2 << 20
 HEADER = struct.Struct("<QQ32s")  # the index's offset and length, and the digest of the identity and index
+TRIM_BYTES = 32 << 20
 MAP_FIXED = 0x10
 MADV_POPULATE_READ = 22
 MADV_COLLAPSE = 25
@@ -70,6 +71,8 @@ class ShardFile:
             offset, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), notes
         )
         self.get(key)[0].copy_(tensor)
+        if self.end // TRIM_BYTES != offset // TRIM_BYTES:
+            release_freed_memory()
 
     def seal(self) -> None:
         if not self.complete:
@@ -93,6 +96,12 @@ class ShardFile:
 
     def _digest(self, index: bytes) -> bytes:
         return hashlib.sha256(self.identity + index).digest()
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the memory of freed tensors, but often cannot reuse it: that would add half a shard."""
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _map_aligned(fd: int) -> "ctypes.Array[ctypes.c_uint8]":

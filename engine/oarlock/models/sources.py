@@ -110,10 +110,15 @@ class Files:
         rows = range(rows.start, min(rows.stop, part.shape[0]))
         step = max(1, BAND_BYTES * part.shape[0] // stored.num_bytes)
         starts = range(0, len(rows), step)
-        pinned = out.is_cuda
+        dtype = DTYPES[stored.dtype]
 
         def read_band(start: int) -> Tensor:
-            return _read_rows(stored, rows[start : start + step], part.columns, pinned)
+            own = rows[start : start + step]
+            band = out[start : start + len(own)]
+            if out.is_cuda or out.dtype != dtype:  # otherwise it is read in place, and the copy does nothing
+                band = torch.empty(band.shape, dtype=dtype, device="cpu", pin_memory=out.is_cuda)
+            _read_rows(band, stored, own, part.columns)
+            return band
 
         for start, band in zip(starts, self.readers.map(read_band, starts), strict=True):
             out[start : start + len(band)].copy_(band, non_blocking=True)
@@ -173,11 +178,9 @@ def _split_experts(name: str, stored: _Stored) -> dict[str, _Stored]:
     }
 
 
-def _read_rows(stored: _Stored, rows: range, columns: range | None, pinned: bool) -> Tensor:
-    dtype, row_bytes = DTYPES[stored.dtype], stored.num_bytes // stored.shape[0]
+def _read_rows(band: Tensor, stored: _Stored, rows: range, columns: range | None) -> None:
+    row_bytes = stored.num_bytes // stored.shape[0]
     offset = stored.offset + rows.start * row_bytes
-    shape = Part(stored.name, stored.shape, rows, columns).sliced_shape
-    band = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
     target = band.view(torch.uint8).numpy()
     with stored.path.open("rb", buffering=0) as file:
         if columns is None or len(columns) == stored.shape[1]:
@@ -187,9 +190,8 @@ def _read_rows(stored: _Stored, rows: range, columns: range | None, pinned: bool
             skip = offset % mmap.ALLOCATIONGRANULARITY
             length = skip + len(rows) * row_bytes
             with mmap.mmap(file.fileno(), length, offset=offset - skip, access=mmap.ACCESS_READ) as mapped:
-                first = skip + columns.start * dtype.itemsize
+                first = skip + columns.start * band.itemsize
                 target[:] = np.ndarray(target.shape, np.uint8, mapped, first, (row_bytes, 1))
-    return band
 
 
 class Noise:

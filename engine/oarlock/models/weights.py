@@ -23,6 +23,7 @@ class Weights:
         self.shard = shard
         self.advance = advance
         self.restored = shard is not None and shard.complete
+        self.unchecked_bytes = 0
 
     def matrix(self, *parts: Part) -> Matrix:
         """The parts' rows, one after another."""
@@ -35,7 +36,7 @@ class Weights:
         self, gates: Sequence[Part], ups: Sequence[Part], downs: Sequence[Part]
     ) -> tuple[Matrix, Matrix]:
         def stack(parts: Sequence[Part]) -> Tensor:
-            return self.read(parts).unflatten(0, (len(parts), -1))
+            return self.read(parts).view(len(parts), *parts[0].sliced_shape)
 
         return (
             self.packed(gates[0].name, lambda: self.kernels.pack_gated(stack(gates), stack(ups))),
@@ -63,8 +64,10 @@ class Weights:
         lengths = [part.sliced_shape[0] for part in parts]
         shape = (sum(lengths), *parts[0].sliced_shape[1:])
         whole = torch.empty(shape, dtype=dtype or self.kernels.dtype, device=self.kernels.device)
-        if whole.is_cpu and whole.nbytes >= 1 << 20:
+        self.unchecked_bytes += whole.nbytes
+        if whole.is_cpu and self.unchecked_bytes > SPARE_BYTES // 4:
             _check_room(whole.nbytes, parts[0].name)
+            self.unchecked_bytes = 0
         for part, rows in zip(parts, whole.split(lengths), strict=True):
             self.source.read_into(rows, part)
             self.advance()
