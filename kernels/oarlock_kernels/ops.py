@@ -207,6 +207,10 @@ class Kernels(ABC):
         """
         return step
 
+    def run(self, step: Callable[[], T]) -> T:
+        """Runs `step` once, under the rules of `record`, in whichever way is fastest."""
+        return step()
+
     def recorded_size(self, num_sequences: int) -> int:
         """The size to which a decode batch is padded, so that few recordings serve all."""
         return num_sequences

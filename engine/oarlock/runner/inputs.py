@@ -1,7 +1,8 @@
 """Lays a plan's chunks out as the tensors that the model reads."""
 
+from array import array
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -84,32 +85,36 @@ class Inputs:
     def fill(self, chunks: list[Chunk], num_decodes: int, token_ids: Tensor, batch: Batch) -> None:
         """Writes what `views` of this shape will read. Sequences past the chunks are padding."""
         self._extend_block_tables(chunks)
-        size, num_tokens = self._block_size, len(token_ids)
-        num_padding = len(batch.seats) - len(chunks)
-        offsets = self._offsets(num_tokens, len(batch.seats))
-        host = np.zeros(offsets[-1], np.int32)
-        ids, positions, slots, query_starts, context_lens, seats = (
-            host[o : o + n] for o, n in zip(offsets, self._sizes(num_tokens, len(batch.seats)), strict=False)
-        )
-        positions = positions.reshape(-1, num_tokens)
-        query_starts[1:] = list(accumulate([chunk.length for chunk in chunks] + [1] * num_padding))
-        context_lens[:] = [chunk.start + chunk.length for chunk in chunks] + [1] * num_padding
-        seats[:] = [chunk.seat for chunk in chunks] + [self._spare_seat] * num_padding
-
+        # Lists, because a CPU's step leaves every cache cold, and each new numpy or torch call costs more.
+        size, num_padding = self._block_size, batch.seats.shape[0] - len(chunks)
         decodes = [(self.seats[chunk.seat], chunk.start) for chunk in chunks[:num_decodes]]
-        positions[:, :num_decodes] = [index + seat.position_shift for seat, index in decodes]
-        slots[:num_decodes] = [seat.blocks[index // size] * size + index % size for seat, index in decodes]
-        row = num_decodes
+        ids = [0] * num_decodes
+        axes = [
+            [index + seat.position_shift for seat, index in decodes]
+            for _ in range(self._model.num_position_axes)
+        ]
+        slots = [seat.blocks[index // size] * size + index % size for seat, index in decodes]
         for chunk in chunks[num_decodes:]:
             seat, indices = self.seats[chunk.seat], np.arange(chunk.start, chunk.start + chunk.length)
-            rows = slice(row, row + chunk.length)
-            ids[rows] = seat.tokens[indices]
-            positions[:, rows] = seat.positions[:, indices]
-            slots[rows] = np.array(seat.blocks)[indices // size] * size + indices % size
-            row += chunk.length
-        slots[row:] = self._spare_slot
+            ids += seat.tokens[indices].tolist()
+            for axis, positions in zip(axes, seat.positions[:, indices].tolist(), strict=True):
+                axis += positions
+            slots += (np.array(seat.blocks)[indices // size] * size + indices % size).tolist()
+        zeros, ones = [0] * num_padding, [1] * num_padding
+        host = array("i")
+        for values in (
+            ids + zeros,
+            list(chain.from_iterable(axis + zeros for axis in axes)),
+            slots + [self._spare_slot] * num_padding,
+            list(accumulate([chunk.length for chunk in chunks] + ones, initial=0)),
+            [chunk.start + chunk.length for chunk in chunks] + ones,
+            [chunk.seat for chunk in chunks] + [self._spare_seat] * num_padding,
+        ):
+            host.fromlist(values + [0] * (-len(values) % ALIGNMENT))
 
-        self._buffer[: len(host)].copy_(staged(host, self._device), non_blocking=True)
+        self._buffer[: len(host)].copy_(
+            staged(np.frombuffer(host, np.int32), self._device), non_blocking=True
+        )
         if num_decodes:
             torch.index_select(self.last_tokens, 0, batch.seats[:num_decodes], out=token_ids[:num_decodes])
 

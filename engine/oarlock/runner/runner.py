@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -125,7 +126,8 @@ class Runner:
     def _replay(self, chunks: list[Chunk]) -> Tensor:
         token_ids, batch, replay = self._recording(len(chunks))
         self._inputs.fill(chunks, len(chunks), token_ids, batch)
-        return replay()[: len(chunks)]
+        logits = replay()
+        return logits if logits.shape[0] == len(chunks) else logits[: len(chunks)]
 
     def _forward(self, chunks: list[Chunk], num_decodes: int, step: Submitted) -> Tensor | None:
         lengths = [chunk.length for chunk in chunks]
@@ -133,7 +135,8 @@ class Runner:
         self._inputs.fill(chunks, num_decodes, token_ids, batch)
         hidden = self._model.embed(token_ids)
         self._inputs.splice_spans(chunks[num_decodes:], hidden[num_decodes:])
-        hidden = self._model.forward(hidden, batch)
+        forward = partial(self._model.forward, hidden, batch)
+        hidden = self._kernels.run(forward) if self._records else forward()
         last_rows = []
         for chunk, end in zip(chunks, accumulate(lengths), strict=True):
             self._score_prompt(chunk, hidden, end - chunk.length, step)

@@ -32,11 +32,13 @@ class Sampler:
         self._device = kernels.device
         self._vocab_size = vocab_size
         self.rules: dict[int, Rules] = {}
+        self._last_draws: tuple[list[int], list[Tensor]] = [], []  # seats, and their unchanging columns
         # On the device, because a step is planned before the host has seen the last token.
         self._tallies = torch.empty(num_seats, vocab_size, dtype=torch.int32, device=self._device)
 
     def seat(self, index: int, request: Request) -> None:
         sampling, allowed = request.sampling, None
+        self._last_draws = [], []
         if is_penalized := _penalties(sampling) != (1, 0, 0):
             tally = GENERATED * np.bincount(np.array(request.generated, np.int64), minlength=self._vocab_size)
             is_token = np.ones(len(request.prompt), bool)
@@ -73,7 +75,7 @@ class Sampler:
             rows_index, seats_index = self._index(penalized), self._index([seats[row] for row in penalized])
             self._penalize(logits, rows_index, seats_index, [rules[row].sampling for row in penalized])
         self._apply_masks(logits, seats, plan.masks)
-        tokens = self._kernels.sample(logits, self._draws([rule.sampling for rule in rules], chunks))
+        tokens = self._kernels.sample(logits, self._draws(seats, chunks))
         if penalized:
             cells = seats_index * self._vocab_size + tokens[rows_index].clamp(min=0)
             self._tallies.view(-1).index_add_(0, cells, torch.full_like(cells, GENERATED, dtype=torch.int32))
@@ -121,18 +123,22 @@ class Sampler:
             logits, upload(rows, np.int32, self._device), upload(packed, np.uint8, self._device)
         )
 
-    def _draws(self, samplings: list[Sampling], chunks: list[Chunk]) -> Draws:
-        def column(values: list[float] | list[int], dtype: type[np.generic]) -> Tensor:
-            return upload(values, dtype, self._device)
-
-        return Draws(
-            temperature=column([sampling.temperature for sampling in samplings], np.float32),
-            min_p=column([sampling.min_p for sampling in samplings], np.float32),
-            top_k=column([sampling.top_k for sampling in samplings], np.int32),
-            top_p=column([sampling.top_p for sampling in samplings], np.float32),
-            seeds=column([sampling.seed for sampling in samplings], np.int64),
-            positions=column([chunk.start + chunk.length for chunk in chunks], np.int32),
-        )
+    def _draws(self, seats: list[int], chunks: list[Chunk]) -> Draws:
+        if seats != self._last_draws[0]:
+            samplings = [self.rules[seat].sampling for seat in seats]
+            self._last_draws = (
+                seats,
+                [
+                    upload([sampling.temperature for sampling in samplings], np.float32, self._device),
+                    upload([sampling.min_p for sampling in samplings], np.float32, self._device),
+                    upload([sampling.top_k for sampling in samplings], np.int32, self._device),
+                    upload([sampling.top_p for sampling in samplings], np.float32, self._device),
+                    upload([sampling.seed for sampling in samplings], np.int64, self._device),
+                ],
+            )
+        temperature, min_p, top_k, top_p, seeds = self._last_draws[1]
+        positions = upload([chunk.start + chunk.length for chunk in chunks], np.int32, self._device)
+        return Draws(temperature, min_p, top_k, top_p, seeds, positions)
 
     def _index(self, values: list[int]) -> Tensor:
         return upload(values, np.int64, self._device)

@@ -23,7 +23,8 @@ def staged(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def upload(values: ArrayLike, dtype: type[np.generic], device: torch.device) -> Tensor:
-    return staged(np.ascontiguousarray(values, dtype), device).to(device, non_blocking=True)
+    tensor = staged(np.ascontiguousarray(values, dtype), device)
+    return tensor.to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def download(tensor: Tensor) -> Tensor:
