@@ -42,7 +42,7 @@ def test_a_bad_revision_stalls_while_the_old_one_serves_and_reverting_rolls_back
         chat.patch(engine={"args": ["--no-such-flag"]})
         until("the rollout to stall", lambda: chat.condition("Stalled")["status"] == "True")
         assert "--no-such-flag" in chat.condition("Stalled")["message"]
-        chat.patch(engine={"args": None} | ONE_THREAD)
+        chat.patch(engine=ONE_THREAD)
         chat.ready()
     until("the bad revision's pod to go", lambda: chat.pod_names() == pods)
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, WithJsonSchema
 
-from oarlock_operator.spec.base import Opaque, Section, rules
+from oarlock_operator.spec.base import Json, Opaque, Section, rules
 
 GPU_RESOURCE = "nvidia.com/gpu"
 # Every pod has an entry in status, and etcd refuses an object over 1.5 MiB.
@@ -23,7 +23,7 @@ ModelName = Annotated[str, Field(max_length=256, pattern=r"^[^-\s]\S*$")]
 Seconds = Annotated[int, Field(ge=1, le=86400)]
 # Open-ended, because no schema type admits both `cpu: 0.5` and `cpu: 500m`, as a pod does.
 Quantities = Annotated[
-    dict[str, int | float | str],
+    Json,
     WithJsonSchema(
         {
             "type": "object",
