@@ -17,7 +17,7 @@ def run():
 @pytest.fixture(scope="session")
 def vision_checkpoint(tmp_path_factory):
     """Two special tokens that nothing uses become markers, as Qwen3 has."""
-    folder = tiny_checkpoint("qwen2_vl", tmp_path_factory.mktemp("checkpoints"))
+    folder = tiny_checkpoint("qwen2_5_vl", tmp_path_factory.mktemp("checkpoints"))
     for file in (folder / "tokenizer.json", folder / "tokenizer_config.json"):
         text = file.read_text().replace("<|video_pad|>", "</think>").replace("<|endoftext|>", "<tool_call>")
         file.write_text(text)

@@ -6,7 +6,6 @@ import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -84,11 +83,9 @@ def test_a_payload_runs_no_code(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def test_an_image_is_normalised_and_cut_as_its_checkpoint_says(image_span):
-    span = image_span(image_file(Image.new("RGB", (224, 112), "red")))
-    assert (span.length, span.grid) == (32, (1, 8, 16))
-    channels = np.frombuffer(span.data, np.float32).reshape(8 * 16, 3, -1)
-    assert (channels == np.array([2, -2, -2])[:, None]).all()
+def test_an_image_travels_as_its_resized_pixels(image_span):
+    span = image_span(image_file(Image.new("RGB", (230, 100), "red")))
+    assert (span.length, span.grid, span.data) == (32, (1, 8, 16), b"\xff\0\0" * 224 * 112)
 
 
 def test_a_digest_covers_both_content_and_shape(image_span):
@@ -157,7 +154,7 @@ def test_decoded_bytes_are_bounded_for_one_prompt_and_for_all(run, vision_checkp
         prompts = (media.build_prompt([[IMAGE_TOKEN] * n], [], [url] * n, "messages") for n in counts)
         return [type(result) for result in await asyncio.gather(*prompts, return_exceptions=True)]
 
-    url, image_bytes = image_url(noise(56, 56)), 16 * 1176 * 4
+    url, image_bytes = image_url(noise(56, 56)), 56 * 56 * 3
     monkeypatch.setattr(Helpers, "run", in_this_process)
     monkeypatch.setattr(prompt, "MAX_PROMPT_BYTES", 3 * image_bytes)
     monkeypatch.setattr(prompt, "MAX_BYTES_IN_PROGRESS", 4 * image_bytes)

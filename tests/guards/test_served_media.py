@@ -1,4 +1,4 @@
-"""Embeddings and images through a real server of a tiny Qwen2-VL, checked against transformers."""
+"""Embeddings and images through a real server of a tiny Qwen2.5-VL, checked against transformers."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -155,6 +155,11 @@ def test_one_picture_at_two_sizes_keeps_each_length(http, oracle):
         reply = chat(http, *pictures, "Compare.")
         assert reply["prompt_token_ids"].count(IMAGE_TOKEN) == num_tokens
         oracle.check(reply, pictures)
+
+
+@pytest.mark.parametrize("size", [(333, 150), (9, 20)])
+def test_an_image_is_resized_as_transformers_does(http, oracle, size):
+    oracle.check(chat(http, picture := noise(*size), "Is it sharp?"), [picture])
 
 
 def test_an_image_larger_than_a_step_is_split_over_steps(http, oracle):

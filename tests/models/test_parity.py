@@ -4,6 +4,7 @@ import hashlib
 
 import pytest
 import torch
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from oarlock.config.checkpoint import fetch
 from oarlock.config.engine import EngineConfig
@@ -12,6 +13,7 @@ from oarlock.messages.requests import Request, Sampling, Span
 from oarlock.models.families import FAMILIES
 from oarlock.models.spec import read_spec
 from support.checkpoints import HIDDEN_SIZE, IMAGE_TOKEN, VISION_END, VISION_START, VOCAB_SIZE
+from support.media_inputs import noise
 from support.offline import Ranks, generate
 from support.oracle import assert_same_logits, expected_logits, random_tokens, transformers_model
 
@@ -48,8 +50,7 @@ def assert_follows(answer, logits):
     assert_same_logits(whole_logprobs(rows), logits[-len(rows) - 1 : -1].log_softmax(1))
 
 
-def span(start, length, values, grid=None):
-    data = values.numpy().tobytes()
+def span(start, length, data, grid=None):
     return Span(start=start, length=length, digest=hashlib.sha256(data).digest(), data=data, grid=grid)
 
 
@@ -72,7 +73,7 @@ def check_embeddings_as_input(ranks, folder):
     model, prompt = transformers_model(folder), random_tokens(30)
     rows = torch.randn(22, HIDDEN_SIZE, generator=torch.Generator().manual_seed(1))
     [answer] = ranks.generate(
-        [Request(id=10, prompt=prompt, sampling=UNSCORED_PROMPT, spans=[span(4, 22, rows)])]
+        [Request(id=10, prompt=prompt, sampling=UNSCORED_PROMPT, spans=[span(4, 22, rows.numpy().tobytes())])]
     )
     embeddings = model.get_input_embeddings()(torch.tensor([prompt + answer.tokens]))
     embeddings[0, 4:26] = rows
@@ -83,11 +84,9 @@ def check_two_images_across_chunks(ranks, folder):
     grids, prompt, spans, images = [(1, 8, 12), (1, 10, 4)], [], [], []
     for seed, grid in enumerate(grids):
         num_patches = grid[1] * grid[2]
-        images.append(
-            torch.randn(num_patches, 3 * 2 * 14 * 14, generator=torch.Generator().manual_seed(seed))
-        )
+        images.append(noise(14 * grid[2], 14 * grid[1], seed))
         prompt += [*random_tokens(3, seed), VISION_START]
-        spans.append(span(len(prompt), num_patches // 4, images[-1], grid))
+        spans.append(span(len(prompt), num_patches // 4, images[-1].tobytes(), grid))
         prompt += [IMAGE_TOKEN] * (num_patches // 4) + [VISION_END]
     # transformers would take a generated image token for a part of an image.
     sampling = Sampling(max_tokens=NUM_NEW, logprobs=VOCAB_SIZE, logit_bias={IMAGE_TOKEN: -100})
@@ -96,8 +95,7 @@ def check_two_images_across_chunks(ranks, folder):
     logits = expected_logits(
         folder,
         tokens,
-        pixel_values=torch.cat(images),
-        image_grid_thw=torch.tensor(grids),
+        **Qwen2VLImageProcessorPil.from_pretrained(folder)(images=images, return_tensors="pt"),
         mm_token_type_ids=(torch.tensor([tokens]) == IMAGE_TOKEN).int(),
     )
     assert_follows(answer, logits)

@@ -139,7 +139,7 @@ def save_image_processor(folder):
         "patch_size": 14,
         "temporal_patch_size": 2,
         "merge_size": 2,
-        "image_mean": [0.5, 0.5, 0.5],
-        "image_std": [0.25, 0.25, 0.25],
+        "image_mean": [0.5, 0.4, 0.6],
+        "image_std": [0.25, 0.3, 0.2],
     }
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))

@@ -34,7 +34,7 @@ class Span(Struct, frozen=True, kw_only=True):
     start: int
     length: int
     digest: bytes  # of all that decides the span's content
-    data: bytes  # float32: [length, hidden] embeddings, or an image's [patches, patch values]
+    data: bytes  # [length, hidden] float32 embeddings, or a resized image's [height, width, 3] uint8
     grid: tuple[int, int, int] | None = None  # an image's patches in time, height and width
 
 

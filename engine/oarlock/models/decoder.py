@@ -60,8 +60,8 @@ class Decoder:
 
     def encode(self, span: Span) -> Tensor:
         if self.vision and span.grid:
-            return self.vision(span_rows(span, int(np.prod(span.grid)), self.kernels), span.grid)
-        return span_rows(span, span.length, self.kernels)
+            return self.vision(span.data, span.grid)
+        return span_rows(span, self.kernels)
 
     def trial_image(self, max_model_len: int) -> tuple[Span, float] | None:
         if not self.vision:
@@ -89,6 +89,6 @@ class Decoder:
             block.mixer.allocate_cache(num_blocks, block_size, num_seats)
 
 
-def span_rows(span: Span, num_rows: int, kernels: Kernels) -> Tensor:
+def span_rows(span: Span, kernels: Kernels) -> Tensor:
     values = torch.frombuffer(bytearray(span.data), dtype=torch.float32)
-    return values.view(num_rows, -1).to(kernels.device, kernels.activation_dtype)
+    return values.view(span.length, -1).to(kernels.device, kernels.activation_dtype)

@@ -1,15 +1,15 @@
 """transformers' vision tower. Every rank holds all of it, so an image needs no collective."""
 
 import importlib
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.initialization import no_init_weights
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from oarlock.config.checkpoint import read_json
+from oarlock.config.errors import StartError
 from oarlock.messages.requests import Span
 from oarlock.models.fallback_spec import read_model_config
 from oarlock.models.families import FAMILIES
@@ -18,7 +18,6 @@ from oarlock.models.spec import DecoderSpec
 from oarlock.models.weights import Weights
 
 QUERIES_PER_MARK = 1024
-PUBLISHED_MAX_PIXELS = 12_845_056
 
 Grid = tuple[int, int, int]
 
@@ -31,29 +30,49 @@ def tower_class(model_type: str) -> Any:
 class VisionTower:
     def __init__(self, spec: DecoderSpec, weights: Weights) -> None:
         self.kernels = weights.kernels
+        try:
+            self.processor = Qwen2VLImageProcessorPil.from_pretrained(spec.folder, local_files_only=True)
+        except OSError:
+            raise StartError(f"{spec.folder} has no readable preprocessor_config.json.") from None
         config = read_model_config(spec.raw).vision_config
         with no_init_weights():
             self.tower = tower_class(spec.raw["model_type"])._from_config(config, dtype=torch.float32)
         adopt(self.tower, weights, prefix="visual.")
         route_attention(self.tower, self._attend)
         self.max_image_tokens = (
-            _max_pixels(spec.folder) // (config.patch_size * config.spatial_merge_size) ** 2
+            self.processor.size.longest_edge // (config.patch_size * config.spatial_merge_size) ** 2
         )
 
     def blank_image(self) -> Span:
         config = self.tower.config
         side = 16 * config.spatial_merge_size
-        num_values = side**2 * config.in_channels * config.temporal_patch_size * config.patch_size**2
-        return Span(start=0, length=16**2, digest=b"", data=bytes(4 * num_values), grid=(1, side, side))
+        data = bytes(3 * (side * config.patch_size) ** 2)
+        return Span(start=0, length=16**2, digest=b"", data=data, grid=(1, side, side))
 
     def token_grid(self, grid: Grid) -> Grid:
         merge = self.tower.spatial_merge_size
         return grid[0], grid[1] // merge, grid[2] // merge
 
-    def __call__(self, patches: Tensor, grid: Grid) -> Tensor:
-        """[patches, patch values] -> [tokens, hidden]"""
+    def __call__(self, pixels: bytes, grid: Grid) -> Tensor:
+        """[tokens, hidden]"""
+        patches = self._patches(pixels, grid)
         features: Tensor = self.tower(patches, torch.tensor([grid], device=patches.device)).pooler_output
         return features
+
+    def _patches(self, pixels: bytes, grid: Grid) -> Tensor:
+        """As the image processor makes them. At 8 times the pixels' size, they never travel."""
+        processor, config, device = self.processor, self.tower.config, self.kernels.device
+        merge, size = config.spatial_merge_size, config.patch_size
+        _, rows, columns = self.token_grid(grid)
+        image = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).to(device).float()
+        image = image.view(rows, merge, size, columns, merge, size, 3)
+        if processor.do_rescale:
+            image *= processor.rescale_factor
+        if processor.do_normalize:
+            image -= torch.tensor(processor.image_mean, device=device)
+            image /= torch.tensor(processor.image_std, device=device)
+        frame = image.to(self.kernels.activation_dtype).permute(0, 3, 1, 4, 6, 2, 5).flatten(0, 3)
+        return frame[:, :, None].expand(-1, -1, config.temporal_patch_size, -1, -1).flatten(1)
 
     def _attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, *, scaling: float, **_: Any
@@ -65,14 +84,3 @@ class VisionTower:
             if queries.shape[2] == QUERIES_PER_MARK:
                 self.kernels.mark()
         return torch.cat(pieces, dim=1), None
-
-
-def _max_pixels(folder: Path) -> int:
-    """The size to which the image processor shrinks any larger image."""
-    for name in ("processor_config.json", "preprocessor_config.json"):
-        if (folder / name).exists():
-            settings = read_json(folder / name)
-            settings = settings.get("image_processor", settings)
-            if pixels := settings.get("max_pixels") or (settings.get("size") or {}).get("longest_edge"):
-                return int(pixels)
-    return PUBLISHED_MAX_PIXELS

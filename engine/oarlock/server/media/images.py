@@ -1,10 +1,10 @@
-"""Decodes an image and cuts it into patches, inside a helper. Only helpers import this module."""
+"""Decodes and resizes an image, inside a helper. Only helpers import this module."""
 
 import functools
 import io
 
 from PIL import Image, ImageOps
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 from oarlock.server.errors import BadRequest
 
@@ -19,41 +19,42 @@ def processor_for(checkpoint: str) -> Qwen2VLImageProcessorPil:
     return Qwen2VLImageProcessorPil.from_pretrained(checkpoint, local_files_only=True)
 
 
-def load_patches(
+def load_pixels(
     file: bytes, checkpoint: str, max_tokens: int, param: str
-) -> tuple[int, bytes, tuple[int, int, int] | None]:
-    """The number of tokens, the patches as float32, and their grid."""
+) -> tuple[int, bytes, tuple[int, int, int]]:
+    """The number of tokens, the RGB pixels at the size that the model takes, and their grid of patches."""
     processor = processor_for(checkpoint)
+    patch, size = processor.patch_size, processor.size
+    token_side = patch * processor.merge_size
     image = _decode(file, param)
     try:
-        num_tokens = (
-            processor.get_number_of_image_patches(image.height, image.width, {}) // processor.merge_size**2
+        height, width = smart_resize(
+            image.height, image.width, token_side, size.shortest_edge, size.longest_edge
         )
     except ValueError as error:
         raise BadRequest(
             f"An image of {image.width}x{image.height} cannot be used: {error}.", param
         ) from None
+    num_tokens, grid = height * width // token_side**2, (1, height // patch, width // patch)
     if num_tokens > max_tokens:
-        return num_tokens, b"", None
-    features = processor(images=[image], return_tensors="np")
-    time, height, width = features["image_grid_thw"][0].tolist()
-    patches = features["pixel_values"].astype("float32", copy=False)
-    return time * height * width // processor.merge_size**2, patches.tobytes(), (time, height, width)
+        return num_tokens, b"", grid
+    image = image.resize((width, height), processor.resample)  # frees the original before the next copy
+    return num_tokens, image.tobytes(), grid
 
 
 def _decode(file: bytes, param: str) -> Image.Image:
     try:
-        opened = Image.open(io.BytesIO(file), formats=FORMATS)
-        if opened.width * opened.height > MAX_PIXELS:
+        image: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
             raise BadRequest(
-                f"An image of {opened.width}x{opened.height} is over the limit of {MAX_PIXELS} pixels.", param
+                f"An image of {image.width}x{image.height} is over the limit of {MAX_PIXELS} pixels.", param
             )
-        image = ImageOps.exif_transpose(opened)
+        ImageOps.exif_transpose(image, in_place=True)  # loads it too
         if image.mode == "I;16":  # conversion would clip it to white
             image = image.point(lambda value: value / 256)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
     except (BadRequest, MemoryError):
         raise
     except Exception:  # a malformed file raises nearly anything

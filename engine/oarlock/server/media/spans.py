@@ -28,14 +28,14 @@ def embeddings_span(payload: str, capacity: Capacity, max_tokens: int, param: st
 
 def image_span(file: bytes, is_base64: bool, checkpoint: str, max_tokens: int, param: str) -> Span:
     """A span that is longer than `max_tokens` comes without its data."""
-    from oarlock.server.media.images import load_patches
+    from oarlock.server.media.images import load_pixels
 
     if is_base64:
         try:
             file = base64.b64decode(file)
         except ValueError:
             raise BadRequest("An image's data: URL does not hold valid base64.", param) from None
-    return _span(*load_patches(file, checkpoint, max_tokens, param))
+    return _span(*load_pixels(file, checkpoint, max_tokens, param))
 
 
 def _span(length: int, data: bytes, grid: tuple[int, int, int] | None) -> Span:
