@@ -5,9 +5,12 @@ import os
 import random
 import re
 import signal
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
 import msgspec
+import pydantic
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -134,12 +137,46 @@ def test_every_spelling_of_a_schema_is_obeyed(model, fields):
         ({"guided_choice": ["say <|end|>"]}, r"say <\|end\|>"),
         ({"guided_grammar": 'root ::= "(" [ab] ")"'}, r"\([ab]\)"),
         ({"structured_outputs": {"grammar": 'start: "n=" N\nN: /[12]/'}}, "n=[12]"),
+        ({"guided_grammar": '\n  ?start: N "::=" N\n  N: /[12]/'}, "[12]::=[12]"),
         ({"guided_json": {"type": "string", "pattern": "^[xy]{0,3}x[xy]{26}$"}}, '"[xy]*x[xy]{26}"'),
     ],
 )
 def test_regexes_choices_and_grammars_are_obeyed(model, fields, pattern):
     for text in model.samples(constraint(**fields)):
         assert re.fullmatch(pattern, text)
+
+
+class Oar(pydantic.BaseModel):
+    kind: Literal["oar"] = "oar"
+
+
+class Sail(pydantic.BaseModel):
+    kind: Literal["sail"] = "sail"
+
+
+TAGGED_UNION = Annotated[Oar | Sail, pydantic.Field(discriminator="kind")]
+
+
+@pytest.mark.parametrize(
+    ("schema", "fits", "breaks"),
+    [
+        (pydantic.TypeAdapter(TAGGED_UNION).json_schema(), {"kind": "sail"}, {}),
+        (pydantic.TypeAdapter(list[Path]).json_schema(), ["/a"], [1]),
+        ({"type": "string", "format": "date"}, "2024-02-29", "today"),
+        ({"properties": {"format": {"const": {"format": "a"}}}}, {"format": {"format": "a"}}, {"format": {}}),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -(10**17), 2**63),
+        ({"type": "number", "minimum": -1.79e308, "maximum": 1.79e308}, 1.5, "1"),
+        (
+            {"propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}},
+            {"a": None},
+            {"a": 1},
+        ),
+        ({"anyOf": [{"not": {}}, {"type": "array", "uniqueItems": False}]}, [1, 1], 1),
+    ],
+)
+def test_schemas_are_taken_as_generators_write_them(model, schema, fits, breaks):
+    assert model.accepts(constraint(guided_json=schema), json.dumps(fits))
+    assert not model.accepts(constraint(guided_json=schema), json.dumps(breaks))
 
 
 def test_json_whitespace_is_fixed_unless_a_pattern_is_given(model):

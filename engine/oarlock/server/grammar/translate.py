@@ -1,19 +1,22 @@
 """From a constraint to llguidance's own form: a list of grammars, of which the first starts."""
 
 import json
+import re
 from typing import Any
 
 import msgspec
 from llguidance import LLTokenizer, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 from msgspec import Struct
 
 from oarlock.server.grammar.constraint import Constraint
+from oarlock.server.grammar.schemas import respell
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 # Left free, whitespace lets a weak model spend all its tokens on blank lines.
 FIXED_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
+GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 TEXT = "TEXT: /(?s:.*)/"
 
 Part = dict[str, Any]
@@ -63,7 +66,8 @@ def _parts(constraint: Constraint, tokenizer: LLTokenizer) -> list[Part]:
         case "regex":  # \d and \w are ASCII, as in a JSON schema
             return [{"lark_grammar": f"start: /{regex_to_lark(constraint.source, 'dw')}/"}]
         case "grammar":
-            return [{"lark_grammar": any_to_lark(constraint.source)}]
+            source = constraint.source
+            return [{"lark_grammar": gbnf_to_lark(source) if GBNF_RULE.search(source) else source}]
 
 
 def _json_part(schema: object, whitespace_pattern: str | None = None) -> Part:
@@ -72,7 +76,7 @@ def _json_part(schema: object, whitespace_pattern: str | None = None) -> Part:
     if not isinstance(schema, dict):
         raise ValueError("a JSON schema must be an object")
     options = {"whitespace_pattern": whitespace_pattern} if whitespace_pattern else FIXED_WHITESPACE
-    return {"json_schema": {"x-guidance": options} | schema}
+    return {"json_schema": respell({"x-guidance": options} | schema)}
 
 
 def _forced_calls(calls: ForcedCalls, tokenizer: LLTokenizer) -> list[Part]:
