@@ -21,8 +21,9 @@ logger = logging.getLogger(__name__)
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
-SHARE_OF_FREE_MEMORY = 0.25
-MIN_ROOM_BYTES = 256 << 20
+# For each of three pools: text, grammars and media. A CPU's KV cache may take half.
+SHARE_OF_FREE_MEMORY = 1 / 8
+MIN_ROOM_BYTES = 128 << 20
 HELPER_BYTES = 8 << 20  # the pages that one copies from its parent, and a usual grammar
 IDLE_LIFE_S = 30.0
 SERVER_EXIT_S = 0.5
