@@ -13,7 +13,7 @@ import sys
 import time
 
 from support.cluster import Cluster, connect, installed, is_ready, machines, name_of, until
-from support.deployment import Deployment, Stream
+from support.deployment import ONE_THREAD, Deployment, Stream
 
 # A fault: the member that it hits, and what is done to the member's node, if anything.
 FAULTS = {
@@ -79,7 +79,9 @@ def main() -> None:
             parser.error("this cuts nodes off, so it runs only on the throw-away cluster")
         with installed(connected) as system, system.new_namespace("benchmark") as cluster:
             # With three nodes, one that is still avoided after its run would leave too few.
-            chat = Deployment.create(cluster, "chat", group={"size": 2}, recovery={"avoidNodeSeconds": 30})
+            chat = Deployment.create(
+                cluster, "chat", group={"size": 2}, engine=ONE_THREAD, recovery={"avoidNodeSeconds": 30}
+            )
             rows = {f: [measure(system, chat, f) for _ in range(options.runs)] for f in options.faults}
 
     print("| fault | runs | median, s | worst, s | open stream |\n|---|---|---|---|---|")

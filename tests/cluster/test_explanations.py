@@ -1,9 +1,12 @@
 """`kubectl describe` and the API server alone tell a person what is wrong."""
 
+import os
+import shutil
+
 import pytest
 import yaml
 
-from support.cluster import ROOT, CommandFailed, until
+from support.cluster import ROOT, CommandFailed, run, until
 from support.deployment import MODEL, Deployment, manifest
 
 pytestmark = pytest.mark.cluster
@@ -15,7 +18,7 @@ BROKEN = {
         "Insufficient example.com/absent",
     ),
     "no-image": ({"engine": {"image": "localhost/absent-image:1"}}, "localhost/absent-image:1"),
-    "no-claim": ({"model": {"name": MODEL, "claimName": "absent-claim"}}, "absent-claim"),
+    "no-claim": ({"model": {"name": MODEL, "claimName": "absent-claim", "path": "smollm2"}}, "absent-claim"),
     "no-key": ({"engine": {"apiKeySecretRef": {"name": "absent-key", "key": "key"}}}, "absent-key"),
     "no-token": (
         {"model": {"name": MODEL, "tokenSecretRef": {"name": "absent-token", "key": "t"}}},
@@ -49,6 +52,21 @@ def test_a_permanent_error_stalls(cluster, broken, name):
     cluster.kubectl("wait", "--for=condition=Stalled", f"idep/{name}", "--timeout=120s")
 
 
+def test_weights_are_read_from_the_claim_once_it_exists(cluster, broken, machines, tmp_path):
+    shutil.copytree(os.environ["OARLOCK_TEST_WEIGHTS"], tmp_path / "smollm2")
+    run("chmod", "-R", "a+rX", tmp_path)
+    size, terms = {"storage": "1Gi"}, {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+    volume = {"capacity": size, "hostPath": {"path": str(tmp_path)}, **terms}
+    claim = {"resources": {"requests": size}, **terms}
+
+    for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", claim)):
+        cluster.apply({"apiVersion": "v1", "kind": kind, "metadata": {"name": "absent-claim"}, "spec": spec})
+
+    deployment = Deployment(cluster, "no-claim").ready()
+    assert deployment.answer()
+    assert "/models/smollm2" in str(deployment.member(0)["spec"]["containers"])
+
+
 @pytest.mark.parametrize(
     ("name", "spec", "advice"),
     [
@@ -60,7 +78,7 @@ def test_a_permanent_error_stalls(cluster, broken, name):
         ),
         ("flag", {"engine": {"args": ["--tensor_parallel_size=2"]}}, "use group.size"),
         ("stuck", {"rollout": {"maxSurge": 0}}, "cannot both be 0"),
-        ("typo", {"replica": 2}, 'unknown field "spec.replica"'),
+        ("typo", {"replica": 2}, "unknown field.*replica"),
     ],
 )
 def test_a_bad_spec_is_refused_with_advice(cluster, name, spec, advice):

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from support.cluster import is_ready, name_of, until
-from support.deployment import Deployment
+from support.deployment import ONE_THREAD, Deployment
 
 pytestmark = pytest.mark.cluster
 
@@ -19,7 +19,7 @@ NODE_LOST_S = 15
 @pytest.fixture(scope="module")
 def deployed(cluster):
     recovery = {"unreachableSeconds": UNREACHABLE_S, "nodeLostSeconds": NODE_LOST_S}
-    return Deployment.create(cluster, "chat", group={"size": 2}, recovery=recovery)
+    return Deployment.create(cluster, "chat", group={"size": 2}, engine=ONE_THREAD, recovery=recovery)
 
 
 @pytest.fixture
@@ -44,8 +44,9 @@ def nothing_restarts(chat):
     assert state() == before
 
 
-def goes_on(stream, undisturbed):
-    return (stream.wait().error, stream.text) == (None, undisturbed)
+def assert_goes_on(stream, undisturbed):
+    assert stream.wait().error is None
+    assert stream.text == undisturbed
 
 
 def recorded_failure(chat, restarts_before):
@@ -98,7 +99,7 @@ def test_a_short_blip_between_members_restarts_nothing(chat, machines, undisturb
         machines("cut", *addresses)
         time.sleep(0.5)
         machines("heal", *addresses)
-        assert goes_on(stream, undisturbed)
+        assert_goes_on(stream, undisturbed)
 
 
 def test_streams_go_on_while_a_deleted_worker_is_replaced(chat, cluster):
@@ -125,7 +126,7 @@ def test_a_stream_outlives_its_workers_node_and_the_old_pod_is_fenced_out(
     machines("cut", node)
     try:
         assert stream.open
-        assert goes_on(stream, undisturbed)
+        assert_goes_on(stream, undisturbed)
         failure = recorded_failure(chat, restarts)
         assert (failure["pod"], failure["node"], failure["remedy"]) == (name_of(worker), node, "ReplacePod")
         assert name_of(chat.member(0)) == leader

@@ -13,6 +13,8 @@ from support.cluster import CRD, Cluster, Object, name_of, until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OWNED_KINDS = "pods,services,secrets,networkpolicies,poddisruptionbudgets,controllerrevisions"
+# Nodes of the throw-away cluster share its cores, and each would otherwise take them all for its own.
+ONE_THREAD = {"maxModelLen": 2048, "args": ["--num-threads=1"]}
 PROMPT = "Here is a long story about a river. Once upon a time,"
 
 
