@@ -41,9 +41,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--peer", type=Contender, action="append", default=[], help="May be repeated.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
-    parser.add_argument("--wide", action="store_true", help="Adds the wide sweep of workloads.")
+    parser.add_argument("--wide", type=int, default=0, metavar="RUNS", help="Adds the wide sweep.")
     parser.add_argument("--only", default="", help="A regular expression for the workloads' names.")
-    parser.add_argument("--runs", type=int, default=3, help="Of each workload.")
+    parser.add_argument("--runs", type=int, default=3, help="Of each main workload.")
     parser.add_argument("--starts", type=int, default=1, help="The last is timed; more warm the caches.")
     parser.add_argument("--plot", type=Path, help="Where to draw the plot, as .svg or .png.")
     return parser.parse_args()
@@ -113,7 +113,7 @@ def compare(
 def main() -> None:
     options = parse()
     servers: list[Contender] = [options.subject, *options.peer]
-    works = [work for work in QUICK + WIDE * options.wide if re.search(options.only, work.name)]
+    works = [work for work in QUICK + WIDE * bool(options.wide) if re.search(options.only, work.name)]
     if not works:
         sys.exit(f"No workload's name matches {options.only!r}.")
     folder = Path(fetch(EngineConfig(model=options.model, load_format="dummy")).folder)
@@ -140,16 +140,18 @@ def main() -> None:
                 start.runs[server.name] = [seconds]
             uvloop.run(measure(server, Workload("warm-up", 4, 32, 8), words, 0, 0))
         for work in works:
-            new_rows, new_notes = compare(servers, work, words, options.runs, costs, machine)
+            runs = options.runs if work in QUICK else options.wide
+            new_rows, new_notes = compare(servers, work, words, runs, costs, machine)
             rows, notes = rows + new_rows, notes + new_notes
         memory.runs = {server.name: [server.memory_bytes() / 1e6] for server in servers if server.is_command}
 
     names, rows = [server.name for server in servers], [*rows, start, memory]
     caption = f"{options.model} in {options.dtype} on {machine}."
-    print(f"{caption} Medians of {options.runs} runs, ± half their range.\n\n{table(rows, names)}\n")
+    print(f"{caption} Medians, ± half the range of the runs.\n\n{table(rows, names)}\n")
     print(*dict.fromkeys(notes), sep="\n")
     if options.plot:
-        plot(rows, names, caption, options.plot)
+        swept = {work.name for work in WIDE}
+        plot([row for row in rows if row.work not in swept], names, caption, options.plot)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ def test_the_benchmark_starts_a_server_and_prints_its_table(tmp_path):
     serve = (
         f"tiny={Path(sys.executable).with_name('oarlock')} serve {{model}} --port {{port}} --num-threads 1"
     )
-    options = ["--subject", serve, "--wide", "--only", "^10-token|^not streamed", "--runs", "2"]
+    options = ["--subject", serve, "--wide", "2", "--only", "^10-token|^not streamed"]
     command = [sys.executable, SERVING, "--model", tiny_checkpoint("llama", tmp_path), *options]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     rows = [line.split(" | ") for line in printed.splitlines() if line.startswith("| ")][2:]

@@ -84,12 +84,8 @@ def test_activations_are_accurate_far_from_zero():
     assert kernels.gated_linear(x[-1:], kernels.pack_gated(one, one / 1e30)) == 0
 
 
-@quick
-@given(
-    spread=st.sampled_from([0.0, 0.01, 1.0, 5.0]),
-    top_k=st.sampled_from([0, 1, 50, 3000, 10**6]),
-    top_p=st.floats(0.01, 1.0),
-)
+@pytest.mark.parametrize("spread", [0.0, 0.01, 1.0, 5.0])
+@pytest.mark.parametrize(("top_k", "top_p"), [(1, 1.0), (50, 1.0), (0, 0.3), (3000, 0.9), (10**6, 0.99)])
 def test_sampling_a_large_vocabulary_stays_inside_the_filters(spread, top_k, top_p):
     kernels = new_kernels(torch.float32, 1)
     row, draws = Pair(kernels).floats(20001, scale=spread), make_draws(64, CPU, top_k=top_k, top_p=top_p)
