@@ -18,7 +18,7 @@ from PIL import Image
 
 from support.checkpoints import HIDDEN_SIZE, tiny_checkpoint
 from support.faults import REASONS, SHORT_BOUNDS, Stream, child_process, mixed_requests, paused, run_all
-from support.injected.sitecustomize import POISON
+from support.injected.sitecustomize import POISON, SCHEDULER_POISON
 from support.servers import Server, is_running, wait_for
 
 LONG = {"prompt": "A river is", "max_tokens": 1500, "ignore_eos": True, "temperature": 0}
@@ -152,16 +152,17 @@ def test_a_fault_during_a_recovery_is_named_while_new_requests_wait(server, faul
     assert httpx.get(f"{server.url}/health").status_code == 200
 
 
-def test_a_request_that_kills_ranks_fails_alone(server, faults, undisturbed):
+@pytest.mark.parametrize(("prompt", "rank"), [(POISON, 2), (SCHEDULER_POISON, 0)])
+def test_a_request_that_kills_ranks_fails_alone(server, faults, undisturbed, prompt, rank):
     bodies, answers = undisturbed
     epoch = server.status()["epoch"]
     with faults.paced():
         bystanders = [Stream(server.url, body) for body in bodies]
         bystanders[0].flowing()
-        reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": POISON}, timeout=120)
+        reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": prompt}, timeout=120)
     assert reply.status_code == 500
     assert [stream.answer() for stream in bystanders] == answers
-    assert failures_since(server, epoch) == [(2, "Raised")] * 3
+    assert failures_since(server, epoch) == [(rank, "Raised")] * 3
 
 
 def test_slow_steps_busy_cores_and_a_paused_machine_restart_nothing(server, faults, undisturbed):
@@ -210,6 +211,19 @@ def test_the_status_command_shows_ranks_and_failures(server):
     assert f" {server.rank_pid(2)} " in shown.stdout
     assert server.status()["last_failure"]["message"] in shown.stdout
     assert "is not a probe port" in status(server.url).stderr
+
+
+def test_the_status_command_follows_a_restart(server, tmp_path):
+    epoch, output = server.status()["epoch"], tmp_path / "output"
+    command = [sys.executable, "-m", "oarlock.cli", "status", server.probe_url, "--watch"]
+    with output.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as watch:
+        try:
+            wait_for(lambda: f"Ready  epoch {epoch} " in output.read_text(), "the first table")
+            os.kill(server.rank_pid(1), signal.SIGKILL)
+            wait_for(lambda: f"Ready  epoch {epoch + 1} " in output.read_text(), "the recovery")
+        finally:
+            watch.terminate()
+    assert "Traceback" not in output.read_text()
 
 
 @pytest.mark.parametrize(

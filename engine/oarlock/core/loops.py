@@ -35,16 +35,23 @@ class Leader:
         self._reported_load = scheduler.load()
 
     def run(self) -> NoReturn:
-        while True:
-            self._receive()
-            submitted = self._submit()
-            if self._runner.num_in_flight >= (self._runner.max_in_flight if submitted else 1):
-                self._collect()
-            elif not submitted:
-                if (load := self._scheduler.load()) != self._reported_load:
-                    self._send(Outputs([], load))
-                self._record.set_requests([])
-                self._sleep_until(zmq.POLLIN)
+        try:
+            while True:
+                self._turn()
+        finally:
+            if sequence := self._scheduler.in_hand:  # it is in no step yet
+                self._record.set_requests([(sequence.request.id, sequence.num_generated)])
+
+    def _turn(self) -> None:
+        self._receive()
+        submitted = self._submit()
+        if self._runner.num_in_flight >= (self._runner.max_in_flight if submitted else 1):
+            self._collect()
+        elif not submitted:
+            if (load := self._scheduler.load()) != self._reported_load:
+                self._send(Outputs([], load))
+            self._record.set_requests([])
+            self._sleep_until(zmq.POLLIN)
 
     def _receive(self) -> None:
         deadline = time.monotonic() + MASK_GRACE_S

@@ -39,12 +39,14 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._in_flight: deque[Step] = deque()
         self._next = _empty_step(1)
+        self.in_hand: Sequence | None = None  # whom to suspect if `add` or `schedule` raises
 
     def add(self, request: Request) -> None:
         order = (request.priority if self._by_priority else 0, next(self._arrivals))
         sequence = Sequence(request, order, request.prompt + request.generated, request.alone)
-        self._sequences[request.id] = sequence
+        self._sequences[request.id] = self.in_hand = sequence
         insort(self._waiting, sequence, key=by_order)
+        self.in_hand = None
 
     def set_mask(self, mask: Mask) -> None:
         if sequence := self._sequences.get(mask.request_id):
@@ -65,15 +67,14 @@ class Scheduler:
         """The next plan, if there is one to make now. Each must come back through `update`, in order."""
         if self._in_flight and self._in_flight[-1].holds_next:
             return None
-        if suspect := self._suspect():
-            if self._in_flight:
-                return None
-            self._plan_chunk(suspect)
-            self._next.holds_next = True
-        else:
+        suspect = self._suspect()
+        if not suspect:
             self._plan_running()
             self._plan_waiting()
-        step = self._next
+        elif not self._in_flight:
+            self._plan_chunk(suspect)
+            self._next.holds_next = True
+        step, self.in_hand = self._next, None
         if not step.plan.chunks and not step.plan.released:
             return None
         self._in_flight.append(step)
@@ -148,7 +149,7 @@ class Scheduler:
         return True
 
     def _seat_first(self) -> bool:
-        sequence = self._waiting[0]
+        sequence = self.in_hand = self._waiting[0]
         if sequence.num_chunks_in_flight or not self._ledger.seat(sequence):
             return False
         insort(self._running, self._waiting.pop(0), key=by_order)
@@ -171,6 +172,7 @@ class Scheduler:
         self._ledger.release(sequence)
 
     def _plan_chunk(self, sequence: Sequence) -> None:
+        self.in_hand = sequence
         step, seat, start = self._next, sequence.seat, sequence.num_planned
         assert seat is not None
         if not sequence.num_announced_blocks:

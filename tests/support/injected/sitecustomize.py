@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 POISON = [101, 102, 103, 104, 105]  # a prompt with these tokens makes the last rank raise
+SCHEDULER_POISON = [105, 104, 103, 102, 101]  # and these, rank 0 before they are in a step
 
 
 def injected_raise():
@@ -74,7 +75,8 @@ class Injector:
             return
         self.passed = 0
         (self.folder / "fired").write_text(repr(time.monotonic()))
-        path.unlink()
+        if not fault.get("always"):
+            path.unlink()
         if fault["action"] == "crawl":  # slow, but advancing
             for _ in range(int(fault["seconds"] / 0.2)):
                 time.sleep(0.2)
@@ -85,8 +87,10 @@ class Injector:
     def install(self):
         from oarlock.core import rank
         from oarlock.runner.runner import Runner
+        from oarlock.scheduler.ledger import Ledger
 
         run_rank, load_model, submit = rank.run_rank, rank.load_model, Runner.submit
+        seat = Ledger.seat
 
         def faulty_run_rank(launch, record, report_ready):
             def note_ready(ready):
@@ -110,7 +114,13 @@ class Injector:
                 injected_raise()
             submit(runner, plan)
 
+        def faulty_seat(ledger, sequence):
+            if sequence.request.prompt == SCHEDULER_POISON:
+                injected_raise()
+            return seat(ledger, sequence)
+
         rank.run_rank, rank.load_model, Runner.submit = faulty_run_rank, faulty_load_model, faulty_submit
+        Ledger.seat = faulty_seat
 
 
 if "oarlock.server" in sys.orig_argv:
