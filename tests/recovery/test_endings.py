@@ -1,11 +1,13 @@
 """Starts that fail, and groups that give up."""
 
 import json
+import os
+import signal
 import socket
 
 import httpx
 
-from support.faults import Stream
+from support.faults import Faults, Stream
 from support.servers import Server, free_port, group_flags, is_running, serve, wait_for
 
 
@@ -57,14 +59,33 @@ def test_a_member_without_the_secret_stays_missing_and_nothing_outlives_a_kill_d
         assert worker.process.wait(60) == 0
 
 
-def test_recreate_group_fails_its_streams_and_every_member_exits(llama, faults):
-    with serve(llama, "--restart-policy", "RecreateGroup", ranks=2, nodes=2, env=faults.env) as leader:
-        faults.arm(1, "raise", after=5)
-        stream = Stream(leader.url, {"prompt": "A river is", "max_tokens": 50, "ignore_eos": True}).wait()
-        assert stream.error["code"] >= 500
-        status = leader.status()
-        assert (status["phase"], leader.probe("/readyz")) == ("Failed", 503)
-        assert (status["last_failure"]["rank"], status["last_failure"]["reason"]) == (1, "Raised")
-        for member in (leader, *leader.workers):
-            assert member.process.wait(60) == 1
-            assert json.loads(member.termination_log.read_text()) == status["last_failure"]
+def test_ranks_that_pass_the_warm_up_but_fail_every_step_end_the_group(llama, tmp_path):
+    faults = Faults(tmp_path)
+    with serve(llama, "--max-restarts", 1, env=faults.env) as server:
+        faults.arm(0, "raise", always=True)
+        streams = [Stream(server.url, {"prompt": "A river is"}) for _ in range(4)]
+        assert sorted(stream.wait().error["code"] for stream in streams) == [500, 500, 503, 503]
+        assert server.process.wait(60) == 1
+        assert "2 requests in a row failed alone" in server.log
+        assert json.loads(server.termination_log.read_text())["reason"] == "Raised"
+
+
+def test_restarts_that_repeat_end_the_group(llama):
+    with serve(llama, "--max-restarts", 2) as server:
+        for epoch in range(3):
+            server.wait_ready(after_epoch=epoch)
+            os.kill(server.rank_pid(0), signal.SIGKILL)
+        assert server.process.wait(60) == 1
+        assert "2 in-place restarts in a row did not help. Rank 0 " in server.log
+        failure = json.loads(server.termination_log.read_text())
+        assert (failure["epoch"], failure["rank"], failure["reason"]) == (3, 0, "Exited")
+
+
+def test_a_stream_that_outlasts_the_drain_gets_an_error(llama, faults):
+    with serve(llama, "--shutdown-timeout", 0.5, env=faults.env) as server, faults.paced():
+        stream = Stream(server.url, {"prompt": "A", "max_tokens": 2000, "ignore_eos": True}).flowing()
+        descendants = server.descendants()
+        server.process.terminate()
+        assert stream.wait().error["code"] == 503
+        assert server.process.wait(60) == 0
+        assert not any(map(is_running, descendants))

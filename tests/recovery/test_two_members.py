@@ -1,7 +1,9 @@
-"""A leader and a worker that meet over IPv6. The last test drains them."""
+"""A leader and a worker that meet over IPv6. The last test that uses them drains them."""
 
 import contextlib
+import json
 import os
+import shutil
 import signal
 import time
 
@@ -9,7 +11,7 @@ import httpx
 import pytest
 
 from support.faults import SHORT_BOUNDS, Stream, child_process, mixed_requests, paused, run_all
-from support.servers import Server, free_port, group_flags, is_running, wait_for
+from support.servers import Server, free_port, group_flags, is_running, serve, wait_for
 
 LONG = {"prompt": "A river is", "max_tokens": 300, "ignore_eos": True, "seed": 1}
 
@@ -21,11 +23,11 @@ class Pair:
         self.worker = self.start(1)  # before its leader
         self.leader = self.start(0)
 
-    def start(self, node_rank, *flags, port=None):
+    def start(self, node_rank, *flags, port=None, model=None):
         common = ("--dtype", "bfloat16", *SHORT_BOUNDS)
         place = group_flags(2, 2, node_rank, self.master_port, "::1")
         env = self.faults.env | {"OARLOCK_GROUP_SECRET": "a secret"}
-        server = Server(self.model, *common, *place, *flags, host="::1", env=env, port=port)
+        server = Server(model or self.model, *common, *place, *flags, host="::1", env=env, port=port)
         return self.members.enter_context(server)
 
 
@@ -105,6 +107,16 @@ def test_a_member_with_other_settings_is_refused_by_name(pair):
     assert pair.leader.status()["epoch"] == pair.epoch
 
 
+def test_a_member_with_another_checkpoint_is_refused_by_name(pair, tmp_path):
+    model = shutil.copytree(pair.model, tmp_path / "tuned")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.01}))
+    stranger = pair.start(1, "--incarnation", 9, model=model)
+    assert stranger.process.wait(120) == 2
+    assert "has a checkpoint that differs from the leader's" in stranger.termination_log.read_text()
+    assert pair.leader.status()["epoch"] == pair.epoch
+
+
 def test_a_lost_member_is_replaced_and_fenced_out(pair, faults):
     old = pair.worker
     with faults.paced():
@@ -153,3 +165,17 @@ def test_sigterm_to_every_member_drains_even_through_a_failure(pair, faults):
     assert [stream.answer() for stream in streams] == [pair.long_answer] * 3
     assert [member.process.wait(120) for member in members] == [0, 0]
     assert not any(map(is_running, descendants))
+
+
+def test_a_pair_on_ipv4_answers_alike_and_under_recreate_group_every_member_exits(group, faults):
+    flags = ("--dtype", "bfloat16", "--restart-policy", "RecreateGroup")
+    with serve(group.model, *flags, ranks=2, nodes=2, env=faults.env) as leader:
+        assert run_all(leader.url, group.bodies) == group.answers
+        faults.arm(1, "raise", after=5)
+        assert Stream(leader.url, LONG).wait().error["code"] >= 500
+        status = leader.status()
+        assert (status["phase"], leader.probe("/readyz")) == ("Failed", 503)
+        assert (status["last_failure"]["rank"], status["last_failure"]["reason"]) == (1, "Raised")
+        for member in (leader, *leader.workers):
+            assert member.process.wait(60) == 1
+            assert json.loads(member.termination_log.read_text()) == status["last_failure"]

@@ -169,6 +169,7 @@ def test_requests_that_kill_ranks_never_end_the_group():
     group = ready_group(max_restarts=1)
     for poison in range(100, 120):
         group.in_step = {poison: 0, 1: poison}
+        group.rank(0).step = 9
         crash(group)
         crash(group)
         assert poison in group.leader.strikes.alone
@@ -176,6 +177,19 @@ def test_requests_that_kill_ranks_never_end_the_group():
         crash(group)
     assert group.leader.phase == "Ready"
     assert group.leader.strikes.condemned == list(range(100, 120))
+
+
+def test_ranks_that_fail_every_step_end_the_group_however_seldom_requests_come():
+    group = ready_group(max_restarts=2)
+    for request in range(3):
+        group.run(60)
+        group.in_step = {request: 0}
+        for _ in range(3):
+            assert group.leader.phase == "Ready"
+            group.rank(0).step = 2  # on a GPU, a second step is planned before the first fails
+            crash(group)
+    assert group.leader.phase == "Failed"
+    assert group.leader.ending.message.startswith("3 requests in a row failed alone, and no step works.")
 
 
 def test_a_new_token_clears_a_request():

@@ -34,7 +34,7 @@ class Faults:
         self.env = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "INJECTED_FAULTS": str(folder)}
 
     def arm(self, rank, action, at="step", after=0, **details):
-        """Once, when the rank has passed `at` (step, load or warm_up) `after` times."""
+        """When the rank has passed `at` (step, load or warm_up) `after` times: once, unless `always`."""
         draft = self.folder / "draft"
         draft.write_text(json.dumps({"action": action, "at": at, "after": after, **details}))
         draft.replace(self.folder / f"rank{rank}")

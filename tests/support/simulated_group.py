@@ -20,6 +20,7 @@ class Rank:
     epoch: int
     load_left: int
     condition: str = "well"  # or dead, raised, stopped, stuck, starved, symptom
+    step: int = 0
     marks: int = 0
     advances: int = 0
     beats: int = 0
@@ -33,6 +34,7 @@ class Rank:
         return RankReport(
             rank=self.number,
             pid=1,
+            step=self.step,
             open=busy,
             num_marks=self.marks,
             num_advances=self.advances,

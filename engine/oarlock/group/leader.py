@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 _FIRST_START_RETRIES = 2
 _CAUSE_WAIT_S = 0.75  # from a collective's error to the news of what caused it
 _HEARD_S = 2 * TICK_S
+_MAX_STEPS_IN_FLIGHT = 2
 _RESTART_STRETCH = 3  # a rank that starts marks its progress less often than one that steps
 
 
@@ -280,6 +281,8 @@ class Leader:
         if self.ending:
             return
         self.history.add(failure, self.epoch)
+        if any(rank.step > _MAX_STEPS_IN_FLIGHT for _, rank in self._ranks()):  # so one has ended well
+            self.strikes.condemned_in_a_row = 0
         if counts:
             in_step = self._requests_in_step() if suspects_requests else {}
             if (request := self.strikes.record(self.epoch, in_step)) is not None:
@@ -291,6 +294,8 @@ class Leader:
             self.end(FAILED, failure.message)
         elif self.strikes.restarts_in_a_row > allowed:
             self.end(FAILED, f"{allowed} in-place restarts in a row did not help. {failure.message}")
+        elif (count := self.strikes.condemned_in_a_row) > allowed:
+            self.end(FAILED, f"{count} requests in a row failed alone, and no step works. {failure.message}")
         else:
             self.epoch += 1
             self.launched = self.generating = False

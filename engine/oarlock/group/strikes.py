@@ -20,6 +20,8 @@ class _Suspect:
 class Strikes:
     def __init__(self) -> None:
         self.condemned: list[int] = []
+        # With no step that ended well between them. A bad device makes every request look guilty.
+        self.condemned_in_a_row = 0
         self._suspects: dict[int, _Suspect] = {}
         self._unexplained: set[int] = set()  # epochs
         self._healthy_s = 0.0
@@ -47,6 +49,7 @@ class Strikes:
         self._unexplained -= {suspect.first_epoch, epoch}
         del self._suspects[request]
         self.condemned = [*self.condemned, request][-_MAX_REMEMBERED:]
+        self.condemned_in_a_row += 1
         return request
 
     def tick_healthy(self) -> None:
