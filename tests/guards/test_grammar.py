@@ -114,6 +114,9 @@ def constraint(**fields):
     [
         lambda schema: {"guided_json": schema, "guided_decoding_backend": "lm-format-enforcer"},
         lambda schema: {"guided_json": json.dumps(schema)},
+        lambda schema: {"guided_json": schema, "response_format": {"type": "json_object"}},
+        lambda schema: {"response_format": {"type": "json_object", "schema": schema}},
+        lambda schema: {"structured_outputs": {"json": schema, "disable_additional_properties": None}},
         lambda schema: {"structured_outputs": {"json": schema}, "guided_json": schema},
         lambda schema: {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
     ],
@@ -213,6 +216,7 @@ def test_a_structural_tag_constrains_only_what_follows_a_trigger(any_model):
         ({"guided_grammar": '{"grammars": 3}'}, "guided_grammar"),
         ({"guided_choice": []}, "must not be empty"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "Only one constraint"),
+        ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "Only one constraint"),
         ({"structured_outputs": {}}, "needs one of"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structures"),
         ({"response_format": {"type": "json_schema"}}, "needs `json_schema`"),

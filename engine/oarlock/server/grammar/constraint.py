@@ -31,7 +31,7 @@ class StructuredOutputsParams(Struct, kw_only=True):
     json_object: bool | None = None
     structural_tag: str | None = None
     whitespace_pattern: str | None = None
-    disable_additional_properties: bool = False
+    disable_additional_properties: bool | None = None
 
 
 class JsonSchemaFormat(Struct, kw_only=True):
@@ -41,6 +41,7 @@ class JsonSchemaFormat(Struct, kw_only=True):
 class ResponseFormat(Struct, kw_only=True):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
+    schema: Schema | None = None  # where clients of llama.cpp put it, with json_object
     structures: list[dict[str, Any]] | None = None
     triggers: list[str] | None = None
 
@@ -87,6 +88,8 @@ def read_constraint(fields: ConstraintFields) -> Constraint | None:
             "`structured_outputs` needs one of json, regex, choice, grammar, json_object and structural_tag.",
             "structured_outputs",
         )
+    if any(kind == "json" and value is not ANY_OBJECT for _, kind, value in given):
+        given = [one for one in given if one[2] is not ANY_OBJECT]  # JSON mode, with its schema beside it
     param, kind, value = given[0]
     for other_param, *other in given[1:]:
         if other != [kind, value]:  # clients that serve several servers repeat one constraint
@@ -112,7 +115,7 @@ def _read_response_format(form: ResponseFormat | None) -> tuple[Kind, object]:
     if form is None or form.type == "text":
         return "json", None
     if form.type == "json_object":
-        return "json", ANY_OBJECT
+        return "json", ANY_OBJECT if form.schema is None else form.schema
     if form.type == "structural_tag":
         return "structural_tag", {"structures": form.structures, "triggers": form.triggers}
     if form.json_schema is None:
