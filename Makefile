@@ -17,7 +17,7 @@ lint:
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy
-	$(dir $(shell command -v $(PYTHON)))lint-imports
+	$$(dirname $$(command -v $(PYTHON)))/lint-imports
 
 test: lint
 	$(PYTHON) -m pytest $(ARGS)
