@@ -176,9 +176,10 @@ def test_a_chats_prompt_is_its_rendered_messages(api):
 
     turn = "<|im_start|>{}\n{}<|im_end|>\n".format
     answer = "<|im_start|>assistant\n"
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    parts = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "b"}]
     assert prompt(user(parts)) == turn("user", "a\nb") + answer
     assert prompt([{"role": "developer", "content": "a"}]) == turn("system", "a") + answer
+    assert prompt([{"role": "tool", "content": None}], stream_options={}) == turn("tool", "") + answer
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     for absent in ({}, {"content": None}):
         assert (

@@ -27,6 +27,10 @@ TOKENIZER = Tokenizer(TokenizerSource(DIGITS.to_str(), {}, {}))
 _numbers = itertools.count()
 
 
+def value(series):
+    return series.family.collect()[0].samples[0].value
+
+
 class Group:
     """Ranks that count: a request's nth token is n, modulo ten."""
 
@@ -92,9 +96,9 @@ class Group:
                 outputs.append(Output(id, request.generated[-1], "length" if is_last else None))
                 if is_last:
                     del self.running[id]
-            num_steps = self.metrics.preemptions.value
+            num_steps = value(self.metrics.preemptions)
             self.socket.send(msgpack.encode(Outputs(outputs, Load(num_preemptions=1))))
-            while self.metrics.preemptions.value == num_steps:  # noqa: ASYNC110
+            while value(self.metrics.preemptions) == num_steps:  # noqa: ASYNC110
                 await asyncio.sleep(0)
 
     async def text(self, job):
@@ -130,7 +134,7 @@ def test_no_order_of_events_changes_a_text_or_leaves_anything_held(events):
                 group.journal.release(job)
             group.read_commands()
             group.journal.update_gauges()
-            assert (group.running, group.metrics.waiting.value, group.metrics.journal_bytes.value) == (
+            assert (group.running, value(group.metrics.waiting), value(group.metrics.journal_bytes)) == (
                 {},
                 0,
                 0,
@@ -185,8 +189,8 @@ async def test_the_journal_is_bounded_in_bytes_when_a_client_stops_reading():
             await group.step()
             text += await group.text(reader)
             group.journal.update_gauges()
-            assert group.metrics.journal_bytes.value <= 40_000
-            if group.metrics.journal_bytes.value > 30_000:
+            assert value(group.metrics.journal_bytes) <= 40_000
+            if value(group.metrics.journal_bytes) > 30_000:
                 was_full = True
                 with pytest.raises(Unavailable):
                     group.open()

@@ -1,6 +1,7 @@
 """Tokenizing, templates and detokenizing, against transformers and tokenizers."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,12 @@ def test_a_folder_without_a_tokenizer_ends_the_start(tiny, tmp_path):
     (tmp_path / "config.json").write_bytes(Path(tiny, "config.json").read_bytes())
     with pytest.raises(StartError, match=r"tokenizer in .* cannot be loaded"):
         Tokenizer.load(str(tmp_path))
+
+
+def test_a_processors_template_is_found(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.jinja"))
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "with images"}')
+    assert Tokenizer.load(str(tmp_path)).source.chat_templates == {"default": "with images"}
 
 
 def test_defaults_come_from_the_generation_config_unless_it_is_ignored(tmp_path):

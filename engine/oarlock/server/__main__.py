@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import msgspec
 import uvicorn
 import uvloop
+from prometheus_client import disable_created_metrics
 from starlette.middleware.cors import CORSMiddleware
 
 from oarlock.config.errors import StartError
@@ -110,6 +111,7 @@ def main() -> None:
     configure_logging(launch.member, "api")
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # each stream is a descriptor
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     gc.freeze()  # a full collection then skips all that the imports made, and pauses no stream for long
     link = Link(launch.link_fd, launch.secret)
     try:

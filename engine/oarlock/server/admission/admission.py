@@ -11,7 +11,7 @@ from oarlock.config.server import ServerConfig
 from oarlock.messages.launch import Capacity
 from oarlock.messages.requests import Request
 from oarlock.server import limits
-from oarlock.server.admission.bodies import ChatBody, CompletionBody, GenerationBody
+from oarlock.server.admission.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
 from oarlock.server.admission.chat import ChatRenderer, RenderedChat
 from oarlock.server.admission.defaults import read_defaults
 from oarlock.server.admission.order import Order, Prompt
@@ -196,7 +196,7 @@ def _check_num_choices(num_prompts: int, n: int) -> None:
 
 
 def _check_streaming(body: GenerationBody) -> None:
-    if body.stream_options and not body.stream:
+    if body.stream_options not in (None, StreamOptions()) and not body.stream:
         raise BadRequest("`stream_options` needs `stream` to be true.", "stream_options")
     if body.stream and body.prompt_logprobs:
         raise BadRequest("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")

@@ -100,6 +100,14 @@ class TextPart(Struct, frozen=True, tag="text"):
     text: str
 
 
+class InputTextPart(TextPart, frozen=True, tag="input_text"):
+    pass
+
+
+class OutputTextPart(TextPart, frozen=True, tag="output_text"):
+    pass
+
+
 class RefusalPart(Struct, frozen=True, tag="refusal"):
     refusal: str
 
@@ -116,9 +124,12 @@ class EmbedsPart(Struct, frozen=True, tag="prompt_embeds"):
     data: str
 
 
+Part = str | TextPart | InputTextPart | OutputTextPart | RefusalPart | ImagePart | EmbedsPart
+
+
 class Message(Struct, frozen=True, kw_only=True):
     role: Annotated[str, Meta(min_length=1, max_length=64)]
-    content: str | list[str | TextPart | RefusalPart | ImagePart | EmbedsPart] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None

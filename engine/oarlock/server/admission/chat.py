@@ -9,7 +9,15 @@ from msgspec import Struct
 
 from oarlock.config.errors import StartError
 from oarlock.config.server import ServerConfig
-from oarlock.server.admission.bodies import ChatBody, EmbedsPart, ImagePart, Message, RefusalPart, TextPart
+from oarlock.server.admission.bodies import (
+    ChatBody,
+    EmbedsPart,
+    ImagePart,
+    Message,
+    Part,
+    RefusalPart,
+    TextPart,
+)
 from oarlock.server.admission.decoding import check_count, check_structure
 from oarlock.server.errors import BadRequest
 from oarlock.server.limits import MAX_MESSAGE_PARTS
@@ -78,8 +86,8 @@ class ChatRenderer:
         return template
 
     def _plain_message(self, message: Message, chat: RenderedChat, knows_developer: bool) -> dict[str, Any]:
-        if message.content is None and message.role != "assistant":
-            raise BadRequest("Only an assistant's message may have no `content`.", "messages")
+        if message.content is None and message.role not in ("assistant", "tool"):
+            raise BadRequest("Only an assistant's or a tool's message may have no `content`.", "messages")
         content = message.content or ""
         reasoning = message.reasoning or message.reasoning_content
         fields = {
@@ -93,9 +101,7 @@ class ChatRenderer:
         }
         return {name: value for name, value in fields.items() if value is not None}
 
-    def _plain_parts(
-        self, parts: list[str | TextPart | RefusalPart | ImagePart | EmbedsPart], chat: RenderedChat
-    ) -> str | list[dict[str, str]]:
+    def _plain_parts(self, parts: list[Part], chat: RenderedChat) -> str | list[dict[str, str]]:
         plain = []
         for part in parts:
             match part:

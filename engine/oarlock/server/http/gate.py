@@ -142,7 +142,7 @@ class Gate:
         known = route is not None and scope["method"] in route.methods
         handler, method = (scope["route"].path, scope["method"]) if known else ("none", "none")
         if model := self._frontend.model:
-            model.metrics.http_requests.counts[handler, method, f"{exchange.status // 100}xx"] += 1
+            model.metrics.http_requests.add(1, handler, method, f"{exchange.status // 100}xx")
         if self._frontend.config.enable_log_requests:
             took_s = time.monotonic() - exchange.arrived_at
             logger.info(

@@ -124,9 +124,9 @@ class Journal:
 
     def update_gauges(self) -> None:
         self._metrics.set_load(self._load, len(self._choices))
-        self._metrics.ready.value = int(self.can_generate)
-        self._metrics.epoch.value = self._epoch
-        self._metrics.journal_bytes.value = self._num_bytes
+        self._metrics.ready.set(int(self.can_generate))
+        self._metrics.epoch.set(self._epoch)
+        self._metrics.journal_bytes.set(self._num_bytes)
 
     def _disconnect(self) -> None:
         if self._patience:
@@ -142,9 +142,9 @@ class Journal:
         choices = [choice for choice in self._choices.values() if choice.index < choice.job.num_started]
         self._submit(choices, set(state.alone))
         if self._lost_at is not None:
-            self._metrics.recoveries.value += 1
+            self._metrics.recoveries.add(1)
             self._metrics.recovery_time.observe(time.monotonic() - self._lost_at)
-            self._metrics.resubmitted.value += len(choices)
+            self._metrics.resubmitted.add(len(choices))
             logger.info("Resubmitted %d open requests in epoch %d", len(choices), state.epoch)
 
     def _start_choices(self, job: Job, count: int) -> None:
@@ -171,14 +171,14 @@ class Journal:
 
     def _receive(self, step: Outputs) -> None:
         now, metrics, self._load = time.monotonic(), self._metrics, step.load
-        metrics.preemptions.value += step.load.num_preemptions
+        metrics.preemptions.add(step.load.num_preemptions)
         if step.load.num_step_tokens:
             metrics.step_tokens.observe(step.load.num_step_tokens)
         for request_id, num_cached in step.started.items():
             if (choice := self._choices.get(request_id)) and not choice.started_at:
                 choice.started_at, choice.num_cached_tokens = step.started_at, num_cached
-                metrics.cache_queries.value += len(choice.request.prompt)
-                metrics.cache_hits.value += num_cached
+                metrics.cache_queries.add(len(choice.request.prompt))
+                metrics.cache_hits.add(num_cached)
         for output in step.outputs:
             if choice := self._choices.get(output.request_id):
                 try:
@@ -205,9 +205,9 @@ class Journal:
             choice.first_token_at = now
             self._num_queued_tokens -= len(choice.request.prompt)
             metrics.first_token.observe(now - job.arrived_at)
-            metrics.prompt_tokens.value += len(choice.request.prompt)
+            metrics.prompt_tokens.add(len(choice.request.prompt))
         choice.last_token_at = now
-        metrics.generation_tokens.value += output.token is not None
+        metrics.generation_tokens.add(output.token is not None)
         if piece.finish_reason:
             self._end(choice, piece.finish_reason)
             _observe_finished(metrics, choice)
@@ -227,7 +227,10 @@ class Journal:
         del self._choices[choice.request.id]
         if not choice.first_token_at:
             self._num_queued_tokens -= len(choice.request.prompt)
-        self._metrics.finished.counts[reason,] += 1
+        job = choice.job
+        if job.grammar and (not job.num_open or not choice.finish_reason):
+            job.grammar.close()  # helpers are few, and the client may be slow to read its answer
+        self._metrics.finished.add(1, reason)
 
     def _count(self, job: Job, num_bytes: int) -> None:
         job.num_bytes += num_bytes

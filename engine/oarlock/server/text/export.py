@@ -3,7 +3,9 @@
 This is a process of its own so that the API process never pays for transformers, in memory or in pauses.
 """
 
+import json
 import sys
+from pathlib import Path
 
 import msgspec
 
@@ -21,6 +23,10 @@ def export(folder: str) -> TokenizerSource:
     backend.no_truncation()
     backend.no_padding()
     templates = tokenizer.chat_template or {}
+    # Vision models may keep the template that knows images where only their processor looks.
+    processors = Path(folder, "chat_template.json")
+    if processors.exists() and not processors.with_suffix(".jinja").exists():
+        templates = json.loads(processors.read_bytes())["chat_template"]
     return TokenizerSource(
         pipeline=backend.to_str(),
         special_tokens=tokenizer.special_tokens_map,
