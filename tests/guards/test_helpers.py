@@ -91,8 +91,14 @@ def test_a_helper_cannot_pass_its_memory_limit(run, pool):
 
 def test_limits_shrink_in_a_small_container(run, monkeypatch):
     monkeypatch.setattr(pool_module, "free_memory_bytes", lambda: 1200 * MIB)
-    with contextlib.closing(Helpers(jobs.setup, "")) as pool, pytest.raises(BadRequest, match="150 MiB"):
-        run(call(pool, jobs.hold, 200 * MIB, 0))
+
+    async def helpers_used(pool):
+        return set(await asyncio.gather(call(pool, jobs.pid), call(pool, jobs.pid)))
+
+    with contextlib.closing(Helpers(jobs.setup, "", usual_bytes=100 * MIB)) as pool:
+        assert len(run(helpers_used(pool))) == 1
+        with pytest.raises(BadRequest, match="150 MiB"):
+            run(call(pool, jobs.hold, 200 * MIB, 0))
 
 
 def test_the_largest_helper_is_killed_when_together_they_take_too_much(run, pool):

@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 # For each of three pools: text, grammars and media. A CPU's KV cache may take half.
 SHARE_OF_FREE_MEMORY = 1 / 8
 MIN_ROOM_BYTES = 128 << 20
-HELPER_BYTES = 8 << 20  # the pages that one copies from its parent, and a usual grammar
+USUAL_BYTES = 8 << 20  # the pages that one copies from its parent, and a usual grammar
 IDLE_LIFE_S = 30.0
 SERVER_EXIT_S = 0.5
 WALL_TIME_FACTOR = 10  # for a helper that is stopped or starved, and so never reaches its CPU deadline
@@ -95,7 +95,8 @@ class Helpers:
     """Helpers that are forked on demand from a process which has run `setup(*arguments)`.
 
     Each may allocate `memory_bytes`. If together they pass `total_memory_bytes`, the largest is killed.
-    All three bounds shrink where memory is short, because running out would end the whole container.
+    All three bounds shrink where memory is short, because running out would end the whole container:
+    only as many run at once as have room for `usual_bytes`, and other calls wait.
     """
 
     def __init__(
@@ -105,11 +106,12 @@ class Helpers:
         max_helpers: int = 4,
         memory_bytes: int = 1 << 30,
         total_memory_bytes: int | None = None,
+        usual_bytes: int = USUAL_BYTES,
     ) -> None:
         room = max(MIN_ROOM_BYTES, int(free_memory_bytes() * SHARE_OF_FREE_MEMORY))
         total_memory_bytes = min(total_memory_bytes or memory_bytes, room)
         self._launch = Launch(pack_call(setup, arguments), min(memory_bytes, room), total_memory_bytes)
-        self._vacancies = asyncio.Semaphore(min(max_helpers, room // HELPER_BYTES))
+        self._vacancies = asyncio.Semaphore(min(max_helpers, max(1, room // usual_bytes)))
         self._forking = asyncio.Lock()
         self._server: subprocess.Popen[bytes] | None = None
         self._orders: socket.socket | None = None

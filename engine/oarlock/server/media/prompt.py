@@ -27,6 +27,7 @@ EMBEDS_TOKEN = 0  # any valid id would do: a span's digest is what tells prompts
 
 DEADLINE_S = 20.0
 MEMORY_BYTES = 2 << 30
+PHOTO_BYTES = 512 << 20  # to decode and resize a large one
 MAX_HELPERS = 2
 MAX_PROMPTS_IN_PROGRESS = 16
 MAX_PROMPT_BYTES = 512 << 20  # of spans
@@ -58,6 +59,7 @@ class Media:
             capacity.takes_images,
             max_helpers=MAX_HELPERS,
             memory_bytes=MEMORY_BYTES,
+            usual_bytes=PHOTO_BYTES,
         )
 
     async def build_prompt(
