@@ -1,8 +1,10 @@
 """A Mamba layer's state lives in its request's seat. No way of leaving may keep a seat or taint it."""
 
 import json
+import os
 import random
 import re
+import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -48,7 +50,7 @@ def server(tiny):
     flags = ["--served-model-name", "jamba", "--dtype", "float32", "--max-num-seqs", 2]
     flags += ["--num-gpu-blocks-override", POOL_TOKENS // 16, "--max-num-batched-tokens", 32]
     with serve(tiny("jamba"), *flags) as server, httpx.Client(base_url=server.url, timeout=120) as client:
-        server.client = client
+        server.client, server.num_kills = client, 0
         yield server
 
 
@@ -67,7 +69,7 @@ def wait_until_nothing_is_held(server):
 
 def assert_answers_as_transformers(server, folder, prompt):
     assert_greedy(folder, prompt, complete(server, prompt).json()["choices"][0]["token_ids"])
-    assert server.status()["restarts"] == 0
+    assert server.status()["restarts"] == server.num_kills
 
 
 def test_lone_request_that_nearly_fills_the_pool_is_refused_or_never_preempted(server):
@@ -111,3 +113,19 @@ def test_requests_that_share_a_prefix_and_leave_at_any_moment_hold_nothing(serve
     # A hit on the prefix's KV alone would skip the Mamba layers' state, and change this answer.
     assert_answers_as_transformers(server, tiny("jamba"), prefix + random_tokens(4))
     wait_until_nothing_is_held(server)
+
+
+def test_stream_goes_on_with_rebuilt_state_after_its_rank_is_killed(server, tiny):
+    prompt, tokens, before = random_tokens(5), [], server.status()
+    body = GREEDY | {"prompt": prompt, "max_tokens": 250, "stream": True}
+    with server.client.stream("POST", "/v1/completions", json=body) as reply:
+        for line in reply.iter_lines():
+            if line.startswith("data: {"):
+                if not server.num_kills:
+                    os.kill(before["ranks"][0]["pid"], signal.SIGKILL)
+                    server.num_kills += 1
+                tokens += json.loads(line.removeprefix("data: "))["choices"][0]["token_ids"]
+    server.wait_ready(after_epoch=before["epoch"])
+    assert len(tokens) == 250
+    assert_greedy(tiny("jamba"), prompt, tokens)
+    assert "Mapped the weights from the last start" in server.log
