@@ -43,6 +43,19 @@ def test_echo_of_ids_equals_echo_of_their_text_even_from_the_cache(api):
     assert all(text.startswith(token, offset) for offset, token in pieces)
 
 
+def test_the_tokens_of_one_character_share_its_offset(api):
+    scores = api.choice(prompt="é!", echo=True, logprobs=0, max_tokens=0, return_tokens_as_token_ids=True)
+    assert scores["logprobs"]["text_offset"] == [0, 0, 1]
+
+
+def test_an_offer_of_http2_is_declined_and_the_request_answered(api):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAA"}
+    expected = api.choice()
+    for padding in ("", "x" * 300_000):
+        assert api.post(headers=offer, user=padding).json()["choices"] == [expected]
+    assert api.http.request("CONNECT", "/").status_code == 400
+
+
 @pytest.mark.parametrize("prompt", ["Two plus two is four", "T"])
 def test_a_prompt_is_scored_with_no_new_tokens(api, prompt):
     answer = api.answer(prompt=prompt, max_tokens=0, echo=True, logprobs=2)

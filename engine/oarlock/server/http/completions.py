@@ -1,11 +1,15 @@
 """The answer of /v1/completions."""
 
+import codecs
+from collections import defaultdict
+
 from oarlock.messages.requests import Logprobs
 from oarlock.server.admission.bodies import CompletionBody
 from oarlock.server.http.reply import Context, Reply
 from oarlock.server.http.shapes import CompletionChoice, CompletionLogprobs
 from oarlock.server.journal.job import Choice, Piece, ranked
 from oarlock.server.pacing import paced
+from oarlock.server.text.stream import Utf8Decoder
 
 
 class CompletionReply(Reply):
@@ -17,6 +21,7 @@ class CompletionReply(Reply):
         self._echo = body.echo
         self._num_top = self.job.order.requests[0].sampling.logprobs
         self._text_offsets = [0] * len(self.job.choices)
+        self._decoders = defaultdict[int, codecs.IncrementalDecoder](lambda: Utf8Decoder("replace"))
         self._openings: dict[int, CompletionChoice] = {}
 
     async def whole_choice(self, choice: Choice, pieces: list[Piece]) -> CompletionChoice:
@@ -74,4 +79,5 @@ class CompletionReply(Reply):
         shape.logprobs.token_logprobs.append(logprobs.logprob if logprobs else None)
         shape.logprobs.top_logprobs.append(top or None)
         shape.logprobs.text_offset.append(self._text_offsets[shape.index])
-        self._text_offsets[shape.index] += len(label)
+        decoder = self._decoders[shape.index]  # the tokens of one character share its offset
+        self._text_offsets[shape.index] += len(decoder.decode(self.tokenizer.token_bytes(token)))

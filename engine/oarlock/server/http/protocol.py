@@ -3,6 +3,7 @@
 import asyncio
 import socket
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from oarlock.server.limits import HEAD_TIMEOUT_S, MAX_HEAD_BYTES, UNREAD_TIMEOUT_S
@@ -16,7 +17,7 @@ def drop_dead_clients(listener: socket.socket) -> None:
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    """Limits the size of a request's line and headers, and the time to send them."""
+    """Limits the size of a request's line and headers, and the time to send them. Declines upgrades."""
 
     _head_timer: asyncio.TimerHandle | None = None
     _head_bytes = 0
@@ -30,7 +31,17 @@ class BoundedProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+            except httptools.HttpParserError:
+                self.send_400_response("The request is not valid HTTP/1.1.")
+                return
         if self._head_timer:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
@@ -42,7 +53,19 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._end_head()
-        super().on_headers_complete()
+        if self.parser.get_method() == b"CONNECT":  # an upgrade whatever its headers
+            raise ValueError("This is no proxy.")
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+    def _head_without_upgrade(self) -> bytes:
+        """Java's client offers HTTP/2 in every request, and the parser drops the body of such an offer."""
+        headers = b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), self.url, headers)
 
     def _expect_head(self) -> None:
         if not self._head_timer:

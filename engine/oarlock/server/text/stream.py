@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from oarlock.server.text.tokenizer import Tokenizer
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextOptions(Struct, frozen=True, kw_only=True):
@@ -24,7 +24,7 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
         self._tokenizer = tokenizer
         self._options = options
-        self._decoder = _Utf8Decoder(errors="replace")
+        self._decoder = Utf8Decoder(errors="replace")
         self._held = ""
         self.matched_stop: str | None = None
 
