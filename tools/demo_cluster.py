@@ -16,7 +16,7 @@ def say(text: str) -> None:
 def answer_through(chat: Deployment, what: str, fault: Callable[[], object]) -> None:
     say(f"Streaming an answer, while {what}")
     restarts = chat.status()["restarts"]
-    stream, shown = chat.stream(400).flows(), 0
+    stream, shown = chat.stream(200).flows(), 0
     print(PROMPT, end="")
     fault()
     while stream.open or shown < len(stream.text):
@@ -46,7 +46,7 @@ def main() -> None:
             answer_through(chat, f"{node} loses power", lambda: machines("stop", node))
 
         say("kubectl events --for idep/chat")
-        print("\n".join(chat.events()))
+        print(cluster.kubectl("events", "--for=idep/chat"))
 
 
 if __name__ == "__main__":

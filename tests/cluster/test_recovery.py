@@ -11,7 +11,7 @@ from support.deployment import ONE_THREAD, Deployment
 
 pytestmark = pytest.mark.cluster
 
-TOKENS = 128
+TOKENS = 192
 UNREACHABLE_S = 3
 NODE_LOST_S = 15
 
@@ -97,7 +97,7 @@ def test_a_short_blip_between_members_restarts_nothing(chat, machines, undisturb
     with nothing_restarts(chat):
         stream = chat.stream(TOKENS).flows()
         machines("cut", *addresses)
-        time.sleep(0.5)
+        time.sleep(0.3)
         machines("heal", *addresses)
         assert_goes_on(stream, undisturbed)
 

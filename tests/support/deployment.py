@@ -178,6 +178,9 @@ class Deployment:
     def probe(self, pod: Object) -> Any:
         """The pod's own `/status`."""
         name = name_of(pod)
+        if not self.cluster.throw_away:  # A NetworkPolicy may keep the API server from the probe port.
+            fetch = "import httpx; print(httpx.get('http://localhost:8001/status', trust_env=False).text)"
+            return json.loads(self.cluster.kubectl("exec", name, "--", "python", "-c", fetch))
         return self.cluster.read(f"/api/v1/namespaces/{self.cluster.namespace}/pods/{name}:8001/proxy/status")
 
     def signal_rank(self, rank: int, number: signal.Signals) -> None:
