@@ -256,7 +256,7 @@ def test_a_late_mask_delays_only_its_own_request():
     assert not engine.scheduler.expects_masks()
 
 
-def test_suspects_run_alone_until_they_yield_a_token():
+def test_suspects_run_alone_for_a_prefill_and_a_decode():
     engine = Engine(depth=2)
     for request_id in range(3):
         engine.add(make(request_id, [request_id] * 2))
@@ -265,7 +265,7 @@ def test_suspects_run_alone_until_they_yield_a_token():
     engine.scheduler.schedule()
     assert engine.scheduler.requests_in_flight() == [(0, 0)]
     engine.run()
-    assert engine.plans[:3] == [[0], [1], [0, 1, 2]]
+    assert engine.plans[:5] == [[0], [0], [1], [1], [0, 1, 2]]
 
 
 def test_a_suspects_steps_carry_no_other_request():

@@ -18,7 +18,7 @@ from PIL import Image
 
 from support.checkpoints import HIDDEN_SIZE, tiny_checkpoint
 from support.faults import REASONS, SHORT_BOUNDS, Stream, child_process, mixed_requests, paused, run_all
-from support.injected.sitecustomize import POISON, SCHEDULER_POISON
+from support.injected.sitecustomize import DECODE_POISON, POISON, SCHEDULER_POISON
 from support.servers import Server, is_running, wait_for
 
 LONG = {"prompt": "A river is", "max_tokens": 1500, "ignore_eos": True, "temperature": 0}
@@ -152,14 +152,15 @@ def test_a_fault_during_a_recovery_is_named_while_new_requests_wait(server, faul
     assert httpx.get(f"{server.url}/health").status_code == 200
 
 
-@pytest.mark.parametrize(("prompt", "rank"), [(POISON, 2), (SCHEDULER_POISON, 0)])
+@pytest.mark.parametrize(("prompt", "rank"), [(POISON, 2), (DECODE_POISON, 2), (SCHEDULER_POISON, 0)])
 def test_a_request_that_kills_ranks_fails_alone(server, faults, undisturbed, prompt, rank):
     bodies, answers = undisturbed
     epoch = server.status()["epoch"]
     with faults.paced():
         bystanders = [Stream(server.url, body) for body in bodies]
         bystanders[0].flowing()
-        reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": prompt}, timeout=120)
+        body = {"prompt": prompt, "ignore_eos": True}
+        reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=120)
     assert reply.status_code == 500
     assert [stream.answer() for stream in bystanders] == answers
     assert failures_since(server, epoch) == [(rank, "Raised")] * 3

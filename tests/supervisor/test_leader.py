@@ -168,7 +168,7 @@ def test_a_replacement_may_load_for_longer_than_a_restart():
 def test_requests_that_kill_ranks_never_end_the_group():
     group = ready_group(max_restarts=1)
     for poison in range(100, 120):
-        group.in_step = {poison: 0, 1: poison}
+        group.in_step = {poison: 0, 1: 2 * poison}
         group.rank(0).step = 9
         crash(group)
         crash(group)
@@ -192,11 +192,18 @@ def test_ranks_that_fail_every_step_end_the_group_however_seldom_requests_come()
     assert group.leader.ending.message.startswith("3 requests in a row failed alone, and no step works.")
 
 
-def test_a_new_token_clears_a_request():
+def test_a_decode_that_ends_well_clears_a_request():
     strikes = Strikes()
-    for epoch, num_generated in enumerate([3, 3, 4, 4, 5]):
+    for epoch, num_generated in enumerate([3, 3, 5, 6, 8]):
         strikes.record(epoch, {7: num_generated})
     assert (strikes.alone, strikes.condemned) == ([], [])
+
+
+def test_the_token_from_each_restarts_prefill_does_not_clear_a_request():
+    strikes = Strikes()
+    for epoch, num_generated in enumerate([3, 4, 5]):
+        strikes.record(epoch, {7: num_generated})
+    assert (strikes.condemned, strikes.restarts_in_a_row) == ([7], 0)
 
 
 def test_only_a_request_that_ran_alone_is_condemned():

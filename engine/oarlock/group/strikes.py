@@ -61,7 +61,9 @@ class Strikes:
 
     def _strike(self, epoch: int, request: int, num_generated: int) -> _Suspect:
         suspect = self._suspects.pop(request, None)
-        if suspect is None or num_generated > suspect.num_generated:
+        # One token proves nothing: it comes from the prefill after a restart, and decodes run other code.
+        if suspect is None or num_generated > suspect.num_generated + 1:
             suspect = _Suspect(num_generated, epoch)
+        suspect.num_generated = num_generated
         suspect.strikes += 1
         return suspect

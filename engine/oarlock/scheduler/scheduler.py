@@ -71,7 +71,7 @@ class Scheduler:
         if not suspect:
             self._plan_running()
             self._plan_waiting()
-        elif not self._in_flight:
+        elif not self._in_flight and (not suspect.is_decoding or self._make_room(suspect)):
             self._plan_chunk(suspect)
             self._next.holds_next = True
         step, self.in_hand = self._next, None
@@ -201,7 +201,7 @@ class Scheduler:
         request, token = sequence.request, result.tokens[seat]
         prompt_logprobs = sequence.prompt_logprobs if sequence.scores_prompt else None
         sequence.num_pending -= 1
-        sequence.alone = False
+        sequence.alone &= sequence.num_generated == len(request.generated)  # it has yet to pass a decode
         if not request.sampling.max_tokens:
             output = Output(request.id, None, "length", None, prompt_logprobs)
         elif token < 0:

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 POISON = [101, 102, 103, 104, 105]  # a prompt with these tokens makes the last rank raise
+DECODE_POISON = [101, 101, 102, 102, 103]  # these, but only in a decode
 SCHEDULER_POISON = [105, 104, 103, 102, 101]  # and these, rank 0 before they are in a step
 
 
@@ -61,6 +62,7 @@ class Injector:
         self.launch = self.record = None
         self.ready = False
         self.passed = 0
+        self.seated = {}
 
     def reach(self, point):
         path = self.folder / f"rank{self.launch.rank}"
@@ -112,6 +114,10 @@ class Injector:
             last = self.launch.rank == self.launch.config.tensor_parallel_size - 1
             if last and any(request.prompt == POISON for request in plan.seated.values()):
                 injected_raise()
+            self.seated |= plan.seated
+            for chunk in plan.chunks:
+                if last and chunk.seat not in plan.seated and self.seated[chunk.seat].prompt == DECODE_POISON:
+                    injected_raise()
             submit(runner, plan)
 
         def faulty_seat(ledger, sequence):
