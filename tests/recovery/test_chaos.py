@@ -1,9 +1,11 @@
 """`make chaos`: mixed streaming load under random rank faults."""
 
 import os
+import re
 import signal
 import threading
 from collections import Counter
+from pathlib import Path
 from random import Random
 
 import httpx
@@ -68,6 +70,13 @@ def inject(server, faults, random):
     return expected, [(f["rank"], f["reason"]) for f in failures if f["epoch"] >= epoch]
 
 
+def own_memory_kb(process):
+    """Without mapped files, whose share depends on what else on the machine has torch loaded."""
+    rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    shares = dict(re.findall(r"(Pss_\w+): +(\d+)", rollup))
+    return int(shares["Pss_Anon"]) + int(shares["Pss_Shmem"])
+
+
 def holdings(server):
     """Of a fresh epoch at rest. The API process's helpers come and go, so only zombies among them count."""
     epoch = server.status()["epoch"]
@@ -81,7 +90,7 @@ def holdings(server):
     return Counter(
         processes=len(processes) + sum(not is_running(helper) for helper in helpers),
         descriptors=sum(p.num_fds() for p in processes) - sum(h.ppid() != api.pid for h in helpers),
-        memory_mb=sum(p.memory_full_info().pss for p in processes) >> 20,
+        memory_mb=sum(map(own_memory_kb, processes)) >> 10,
     )
 
 
