@@ -85,6 +85,7 @@ class Fleet:
         first_write_s = time.monotonic() - began
         await self.until(lambda: self.pods_started >= pods + GROUP_SIZE * len(leaders))
         restarted_s = time.monotonic() - began
+        await self.until(lambda: self.total("restarts") >= restarts + len(leaders))
         await self.until(lambda: self.total("readyReplicas") == groups)
         if self.total("restarts") != restarts + len(leaders):
             raise RuntimeError("A group restarted that had not failed.")

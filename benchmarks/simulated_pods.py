@@ -17,6 +17,7 @@ from datetime import UTC, datetime
 from aiohttp import web
 
 from oarlock_operator.kube.client import RESOURCES, ApiError, Client
+from oarlock_operator.kube.store import version_of
 from oarlock_operator.spec.base import Json
 
 NODE = "simulated"
@@ -24,17 +25,18 @@ _NETWORK = ipaddress.ip_network("10.250.0.0/16")
 
 
 async def watch(client: Client, kind: str, namespace: str) -> AsyncIterator[tuple[str, Json]]:
-    url = f"{client.server}{RESOURCES[kind].path(namespace)}?watch=1&resourceVersion=0"
-    async with (
-        client.new_session() as session,
-        session.get(url, timeout=None, read_bufsize=2**21) as response,
-    ):
-        async for line in response.content:
-            event = json.loads(line)
-            if event.get("type") not in ("ADDED", "MODIFIED", "DELETED"):
-                raise RuntimeError(f"The watch of {kind} failed: {event}")
-            yield event["type"], event["object"]
-    raise RuntimeError(f"The watch of {kind} ended.")
+    """Resumes where it was, since the API server hangs up on a watcher that falls behind."""
+    url, version = client.server + RESOURCES[kind].path(namespace), 0
+    async with client.new_session() as session:
+        while True:
+            query = {"watch": 1, "resourceVersion": version}
+            async with session.get(url, params=query, timeout=None, read_bufsize=2**21) as response:
+                async for line in response.content:
+                    event = json.loads(line)
+                    if event.get("type") not in ("ADDED", "MODIFIED", "DELETED"):
+                        raise RuntimeError(f"The watch of {kind} failed: {event}")
+                    version = max(version, version_of(event["object"]))
+                    yield event["type"], event["object"]
 
 
 @dataclass
