@@ -49,7 +49,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
     cache_salt: str = ""
     priority: int = 0
     constrained: bool = False  # each token waits for a Mask
-    alone: bool = False  # suspected of killing ranks: has no batch-mates until it yields a token
+    alone: bool = False  # suspected of killing ranks: has no batch-mates until it has passed a decode
 
 
 class Abort(Struct, frozen=True, tag=True):
