@@ -1,1 +1,1 @@
-"""One op interface (`ops`) and its back ends: `reference` in plain torch, `cpu` in Numba, `cuda` in Triton."""
+"""One op interface, `ops`, and its back ends: `reference` in torch, `cpu` in Numba, `cuda` in Triton."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+
 from support.checkpoints import tiny_checkpoint
 from support.servers import serve
 
