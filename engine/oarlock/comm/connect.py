@@ -48,5 +48,5 @@ def connect_gloo(kernels: Kernels, peers: Peers) -> TorchCollectives:
     else:
         options._devices = [gloo.create_device(hostname=peers.local_address)]
     with as_symptom():
-        backend = gloo(dist.PrefixStore("gloo", peers.store), peers.rank, peers.size, options)  # type: ignore[attr-defined]
+        backend = gloo(dist.PrefixStore("gloo", peers.store), peers.rank, peers.size, options)
     return TorchCollectives(kernels, backend, "gloo")

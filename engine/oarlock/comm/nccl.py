@@ -15,7 +15,6 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 
 from oarlock.comm.collectives import TorchCollectives, as_symptom
 from oarlock_kernels.ops import Kernels
@@ -27,7 +26,7 @@ _CONNECTION = re.compile(r"\] via (?:(P2P|SHM)\b|(NET/.+?)/\d+(?:\(\d+\))?(/GDRD
 
 
 def connect_nccl(
-    kernels: Kernels, store: Store, rank: int, size: int, local_address: str
+    kernels: Kernels, store: dist.Store, rank: int, size: int, local_address: str
 ) -> TorchCollectives:
     """Once in a process, with its GPU as the current device: NCCL reads its environment only once."""
     for name, value in default_environment(local_address).items():
@@ -36,7 +35,7 @@ def connect_nccl(
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timedelta(days=7)  # the supervisor judges health
     with as_symptom():
-        backend: Any = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, size, options)
+        backend: Any = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, options)
         backend.eager_connect_single_device(kernels.device)  # a communicator cannot be made inside a graph
         backend.allreduce([torch.zeros(1, device=kernels.device)]).wait()
         torch.cuda.synchronize()
