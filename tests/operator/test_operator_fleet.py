@@ -125,6 +125,41 @@ def test_a_new_operator_rolls_nothing_and_restarts_groups_on_their_old_image():
     assert images(world.edit(replicas=2).settle()) == {"engine:1": 2}
 
 
+def test_correcting_the_operators_image_frees_a_deployment_that_never_ran():
+    world = World(replicas=2)
+    world.settings = replace(SETTINGS, engine_image="missing")
+    assert world.run(10).condition("Stalled").reason == "ImageMissing"
+    world.settings = SETTINGS
+    assert images(world.settle(within_s=10)) == {"engine:1": 2}
+
+
+def test_a_draining_leader_on_a_dead_node_does_not_hold_its_workers():
+    world = World(group={"size": 2}).settle()
+    world.answers_take_s = 500
+    leader, worker = world.member(0, 0), world.member(0, 1)
+    world.edit(replicas=0).run(2).cut(leader.node)
+    world.until(lambda: worker.name not in world.pods and not world.groups, within_s=60)
+
+
+def test_a_budget_that_was_edited_to_max_unavailable_comes_back():
+    world = World().settle()
+    budget = world.objects["PodDisruptionBudget", "chat"]
+    world.objects["PodDisruptionBudget", "chat"] = budget | {"spec": {"maxUnavailable": 1}}
+    assert world.run(1).objects["PodDisruptionBudget", "chat"] == budget
+
+
+def test_peers_are_written_as_the_api_server_stores_them():
+    exists = {"key": "team", "operator": "Exists"}
+    peer = {
+        "podSelector": {"matchLabels": {}},
+        "namespaceSelector": {"matchExpressions": [exists | {"values": []}]},
+    }
+    policy = World(network={"apiFrom": [peer]}).run(1).objects["NetworkPolicy", "chat"]
+    assert policy["spec"]["ingress"][1]["from"] == [
+        {"podSelector": {}, "namespaceSelector": {"matchExpressions": [exists]}}
+    ]
+
+
 def test_fields_that_reach_no_pod_replace_no_group():
     world = World().settle()
     before = world.serving()

@@ -81,13 +81,14 @@ spec:
                     x-kubernetes-validations:
                     - message: 'the operator sets --host, --port, --probe-port, --tensor-parallel-size,
                         -tp, --nnodes, --node-rank, --master-addr, --master-port,
-                        --incarnation, --restart-policy, --shutdown-timeout: use group.size,
-                        group.ranksPerPod, recovery.restartPolicy and rollout.drainSeconds
-                        instead'
+                        --incarnation, --restart-policy, --shutdown-timeout, --recovery-timeout,
+                        --unreachable-timeout, --termination-log: use group.size,
+                        group.ranksPerPod, recovery and rollout.drainSeconds instead'
                       rule: self.all(a, !(a.split('=', 2)[0].replace('_', '-') in
                         ['--host', '--port', '--probe-port', '--tensor-parallel-size',
                         '-tp', '--nnodes', '--node-rank', '--master-addr', '--master-port',
-                        '--incarnation', '--restart-policy', '--shutdown-timeout']))
+                        '--incarnation', '--restart-policy', '--shutdown-timeout',
+                        '--recovery-timeout', '--unreachable-timeout', '--termination-log']))
                   dtype:
                     default: auto
                     description: Data type of weights and activations.

@@ -48,12 +48,13 @@ def _policy(metadata: Json, selector: dict[str, str], ingress: list[Json]) -> Js
     return _object("networking.k8s.io/v1", "NetworkPolicy", metadata, spec=spec)
 
 
-def _as_stored(peer: Json) -> Json:
-    """The API server keeps an empty selector, but drops the empty fields within it."""
-    return {
-        kind: {k: v for k, v in fields.items() if v} if isinstance(fields, dict) else fields
-        for kind, fields in peer.items()
-    }
+def _as_stored(value: object) -> object:
+    """The API server keeps an empty selector, but drops empty lists and an empty matchLabels."""
+    if isinstance(value, list):
+        return [_as_stored(item) for item in value]
+    if isinstance(value, dict):
+        return {k: _as_stored(v) for k, v in value.items() if v != [] and (k, v) != ("matchLabels", {})}
+    return value
 
 
 def deployment_policy(owner: Owner, network: Network, settings: Settings) -> Json:
@@ -67,7 +68,7 @@ def deployment_policy(owner: Owner, network: Network, settings: Settings) -> Jso
     if network.api_from is None:
         ingress.append(api)
     elif network.api_from:  # A rule with an empty `from` would admit everyone.
-        ingress.append({"from": [_as_stored(peer) for peer in network.api_from], **api})
+        ingress.append({"from": _as_stored(network.api_from), **api})
     return _policy(owner.metadata(owner.name), owner.labels(), ingress)
 
 
@@ -82,8 +83,8 @@ def disruption_budget(owner: Owner, pods: int) -> Json:
     """Refuses the eviction of every ready pod: the operator moves whole groups instead."""
     spec = {
         "selector": {"matchLabels": owner.labels()},
-        # Not maxUnavailable, which would be taken from the scale subresource's count of groups.
         "minAvailable": pods,
+        "maxUnavailable": None,  # It would be taken from the scale subresource's count of groups.
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
     return _object("policy/v1", "PodDisruptionBudget", owner.metadata(owner.name), spec=spec)

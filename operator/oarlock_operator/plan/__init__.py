@@ -56,8 +56,26 @@ def _choose_revision(draft: Draft) -> Cause | None:
         except (AttributeError, KeyError, TypeError) as error:  # The CRD cannot check podTemplate.
             draft.status.update_revision = None
             return Cause("InvalidSpec", f"podTemplate is not shaped like a pod: {error}.")
+    elif _needs_new_settings(draft, name):
+        # A revision's data cannot change. This pass deletes it, and the next renders it afresh.
+        del draft.revisions[name]
+        for group in draft.active_groups():
+            if group.revision == name:
+                group.members = []
+                draft.set_phase(
+                    group, "Pending", "Scheduling", "The operator's settings for it have changed."
+                )
     draft.status.update_revision = name
     return None
+
+
+def _needs_new_settings(draft: Draft, name: str) -> bool:
+    """Whether a revision that never ran is stuck on an image, pull secret or CA since corrected."""
+    groups = [group for group in draft.status.groups if group.revision == name]
+    if name == draft.status.current_revision or any(group.has_served for group in groups):
+        return False
+    stuck = any(group.reason in ("ImageMissing", "SetupFailing", "StartRefused") for group in groups)
+    return stuck and render(draft.spec, draft.observed.settings) != draft.revisions[name]
 
 
 def _tried_out(draft: Draft, revision: Revision) -> Revision:

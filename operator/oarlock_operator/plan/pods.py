@@ -65,6 +65,9 @@ def _retire(draft: Draft, pods: list[Pod]) -> None:
     def finishing(pod: Pod) -> bool:
         """Someone deleted it gracefully, and it still serves."""
         in_time = pod.kill_at is not None and pod.kill_at > draft.now
+        node = draft.observed.nodes.get(pod.node or "")
+        if node and not node.ready:
+            return False
         return in_time and pod.grace_s > SHORT_GRACE_S and pod.running_since is not None and not pod.ended
 
     drains = False

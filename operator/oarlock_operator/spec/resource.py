@@ -14,6 +14,7 @@ MAX_PODS = 4000
 RESERVED_FLAGS = [
     "--host", "--port", "--probe-port", "--tensor-parallel-size", "-tp", "--nnodes", "--node-rank",
     "--master-addr", "--master-port", "--incarnation", "--restart-policy", "--shutdown-timeout",
+    "--recovery-timeout", "--unreachable-timeout", "--termination-log",
 ]  # fmt: skip
 
 _GPU_LIMIT = "self.engine.resources.limits.nvidia__dot__com__slash__gpu"  # As CEL spells it.
@@ -139,7 +140,7 @@ class Engine(Section):
             (
                 f"self.all(a, !(a.split('=', 2)[0].replace('_', '-') in {RESERVED_FLAGS}))",
                 f"the operator sets {', '.join(RESERVED_FLAGS)}: use group.size,"
-                " group.ranksPerPod, recovery.restartPolicy and rollout.drainSeconds instead",
+                " group.ranksPerPod, recovery and rollout.drainSeconds instead",
             )
         ),
     )
