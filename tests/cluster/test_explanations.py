@@ -70,11 +70,11 @@ def test_weights_are_read_from_the_claim_once_it_exists(cluster, broken, machine
 @pytest.mark.parametrize(
     ("name", "spec", "advice"),
     [
-        ("x" * 63, {}, "name"),
+        ("x" * 63, {}, "at most 48 characters"),
         (
             "idle",
             {"group": {"ranksPerPod": 2}, "engine": {"resources": {"limits": {"nvidia.com/gpu": 8}}}},
-            "idle",
+            "would sit idle",
         ),
         ("flag", {"engine": {"args": ["--tensor_parallel_size=2"]}}, "use group.size"),
         ("stuck", {"rollout": {"maxSurge": 0}}, "cannot both be 0"),

@@ -28,7 +28,7 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.deployment }} has been degraded for 15 minutes."
           runbook: no-group-is-ready
       - alert: OarlockRestartsRepeat
-        # Not increase(): each reason's series is born at 1, and increase() would miss that restart.
+        # Not increase(): a rare reason's series is born at 1, and increase() would miss that restart.
         expr: |
           sum by (namespace, deployment) (
             oarlock_operator_restarts_total - oarlock_operator_restarts_total offset 30m >= 0
