@@ -66,21 +66,23 @@ def runnable_targets() -> list[Target]:
         for target in TARGETS
         if target.machine == platform.machine() and all(features.get(name) for name in target.features)
     ]
-    # Linux lends the matrix registers only to a process that asks: arch_prctl(REQ_XCOMP_PERM, XTILEDATA).
-    if targets and targets[0].has_amx and ctypes.CDLL(None).syscall(158, 0x1023, 18):
-        # On these processors, the vector dot product has half the rate of float32 multiply-adds.
-        return [target for target in targets if not target.has_dot]
+    if features.get("amx-tile"):
+        # Here the vector dot product has half the rate of float32 multiply-adds, and `amx` is experimental.
+        targets.sort(key=lambda target: target.has_dot)
     return targets
 
 
 def host_target() -> Target:
-    """The fastest that this processor runs, unless OARLOCK_CPU_TARGET names another."""
+    """The first that this processor runs, unless OARLOCK_CPU_TARGET names another."""
     targets = runnable_targets()
     if not targets:
         raise ValueError(f"The Numba kernels do not run on {platform.machine()}. Use --kernels reference.")
     wanted = os.environ.get("OARLOCK_CPU_TARGET") or targets[0].name
     for target in targets:
         if target.name == wanted:
+            # Linux lends the registers only to a process that asks: arch_prctl(REQ_XCOMP_PERM, XTILEDATA).
+            if target.has_amx and ctypes.CDLL(None).syscall(158, 0x1023, 18):
+                raise ValueError("OARLOCK_CPU_TARGET is 'amx', but Linux refuses the matrix registers.")
             return target
     names = ", ".join(target.name for target in targets)
     raise ValueError(f"OARLOCK_CPU_TARGET is {wanted!r}, but this processor runs only {names}.")
