@@ -31,6 +31,9 @@ async def watch(client: Client, kind: str, namespace: str) -> AsyncIterator[tupl
         while True:
             query = {"watch": 1, "resourceVersion": version}
             async with session.get(url, params=query, timeout=None, read_bufsize=2**21) as response:
+                if response.status == 429:  # A new CRD's cache is still being filled.
+                    await asyncio.sleep(1)
+                    continue
                 async for line in response.content:
                     event = json.loads(line)
                     if event.get("type") not in ("ADDED", "MODIFIED", "DELETED"):
