@@ -29,8 +29,9 @@ RUN case $DEVICE in cpu) exit ;; cuda) ;; *) echo "DEVICE is $DEVICE; use cpu or
        $([ -e "$headers/Python.h" ] || echo python3-dev) \
     && rm -rf /var/lib/apt/lists/*
 ARG TORCH_VERSION=2.13.0
-# PyPI has the CUDA build. If this is empty, pip looks for the CPU build where it is set up to look.
-ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+# Set it to PyTorch's index of CPU wheels: pip's own index may have only the CUDA build, which runs
+# on a CPU too but is several GB larger.
+ARG TORCH_CPU_INDEX=
 RUN if [ "$DEVICE" = cpu ]; then options="--no-deps ${TORCH_CPU_INDEX:+--index-url $TORCH_CPU_INDEX}"; fi \
     && pip install --no-compile $options "torch==$TORCH_VERSION" \
     && cd /opt/venv/lib/python3*/site-packages/torch && rm -rf include test bin/test_* bin/protoc*
