@@ -49,7 +49,7 @@ rules:
     verbs: [get, list, watch, create, update, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
-    verbs: [get, list, watch, create, update, delete]
+    verbs: [get, list, watch, create, update]
   - apiGroups: [apps]
     resources: [controllerrevisions]
     verbs: [get, list, watch, create, update, delete]
