@@ -50,9 +50,21 @@ def test_a_bad_revision_stalls_while_the_old_one_serves_and_reverting_rolls_back
 def test_a_rollout_fails_no_request_and_lets_a_long_answer_finish(chat):
     old, restarts = chat.pod_names(), chat.status()["restarts"]
     long = chat.stream(1500).flows()
+
+    def draining():
+        """Until then, keeps an answer under way that has most of its tokens to come."""
+        nonlocal long
+        if "Draining" in phases(chat):
+            return True
+        if len(long.arrivals) > 300 or not long.open:
+            assert long.close().error is None
+            long = chat.stream(1500).flows()
+        return False
+
     with chat.load():
         chat.patch(group={"size": 2})
-        until("the old group to drain", lambda: "Draining" in phases(chat))
+        until("the old group to drain", draining)
+        assert long.open
         assert long.wait().error is None
         await_only_ready_groups(chat, 1)
     assert len(chat.pod_names()) == 2 and not chat.pod_names() & old

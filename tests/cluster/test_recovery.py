@@ -11,8 +11,8 @@ from support.deployment import ONE_THREAD, Deployment
 
 pytestmark = pytest.mark.cluster
 
-TOKENS = 192
-UNREACHABLE_S = 3
+TOKENS = 384
+UNREACHABLE_S = 6
 NODE_LOST_S = 15
 
 
@@ -80,16 +80,6 @@ def test_an_operator_that_is_cut_off_restarts_nothing(chat, system, machines):
             healing.callback(machines, "heal", operator, address)
         time.sleep(NODE_LOST_S + UNREACHABLE_S)  # The fault must outlast every bound.
         assert chat.answer()
-
-
-def test_an_outage_of_the_api_server_restarts_nothing(chat, cluster, machines):
-    with nothing_restarts(chat), cluster.service("chat") as client:
-        machines("stop", "api")
-        try:
-            time.sleep(NODE_LOST_S)  # No node renews its Lease meanwhile.
-            assert client.get("/health").status_code == 200
-        finally:
-            machines("start", "api")
 
 
 def test_a_short_blip_between_members_restarts_nothing(chat, machines, undisturbed):
@@ -166,3 +156,14 @@ def test_a_group_leaves_its_leaders_dead_node(chat, cluster, system, machines):
         machines("start", node)
         cluster.kubectl("wait", "--for=condition=Ready", f"node/{node}", "--timeout=120s")
         until("both operators", lambda: all(map(is_ready, system.operator_pods())))
+
+
+# Last, because after an outage the scheduler and the kubelets back off from the API server for a while.
+def test_an_outage_of_the_api_server_restarts_nothing(chat, cluster, machines):
+    with nothing_restarts(chat), cluster.service("chat") as client:
+        machines("stop", "api")
+        try:
+            time.sleep(NODE_LOST_S)  # No node renews its Lease meanwhile.
+            assert client.get("/health").status_code == 200
+        finally:
+            machines("start", "api")
