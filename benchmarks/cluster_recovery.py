@@ -80,7 +80,7 @@ def main() -> None:
         with installed(connected) as system, system.new_namespace("benchmark") as cluster:
             # With three nodes, one that is still avoided after its run would leave too few.
             chat = Deployment.create(
-                cluster, "chat", group={"size": 2}, engine=ONE_THREAD, recovery={"avoidNodeSeconds": 30}
+                cluster, "chat", group={"size": 2}, engine=ONE_THREAD, recovery={"avoidNodeSeconds": 5}
             )
             rows = {f: [measure(system, chat, f) for _ in range(options.runs)] for f in options.faults}
 
