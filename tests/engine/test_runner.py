@@ -14,7 +14,7 @@ from oarlock.config.engine import EngineConfig
 from oarlock.config.errors import StartError
 from oarlock.messages.requests import Abort, Mask, Request, Sampling
 from support.checkpoints import VOCAB_SIZE, tiny_checkpoint
-from support.offline import Ranks
+from support.offline import Ranks, assert_late_masks_change_nothing
 
 PROMPT = [7 * n % VOCAB_SIZE for n in range(1, 151)]
 ids = count()
@@ -98,6 +98,12 @@ def test_each_token_obeys_its_mask_and_an_abort_is_reported(ranks):
     while ranks.receive().load.num_running:
         pass
     assert ranks.load.num_used_blocks == 0
+
+
+def test_logits_that_wait_for_a_mask_outlast_the_steps_of_others(tmp_path):
+    config = EngineConfig(model=str(tiny_checkpoint("jamba", tmp_path)), device="cpu", tensor_parallel_size=2)
+    with Ranks(config) as ranks:
+        assert_late_masks_change_nothing(ranks, PROMPT)
 
 
 samplings = st.builds(

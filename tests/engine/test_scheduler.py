@@ -2,7 +2,9 @@
 
 import zlib
 from collections import deque
+from functools import partial
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -52,7 +54,7 @@ class Engine:
     def restart(self, alone=()):
         num_blocks, num_seats, budget, by_priority = self.settings
         self.scheduler = Scheduler(Ledger(num_blocks, BLOCK, num_seats, True), budget, by_priority)
-        self.seats, self.memory, self.results = {}, {}, deque()
+        self.seats, self.memory, self.logits, self.results = {}, {}, {}, deque()
         for request in self.open.values():
             self.scheduler.add(
                 replace(request, generated=self.answers[request.id][:], alone=request.id in alone)
@@ -72,30 +74,37 @@ class Engine:
                 count = len(self.answers[request.id])
                 self.scheduler.set_mask(Mask(request.id, count, bytes([count % VOCAB])))
 
-    def step(self):
+    def step(self, meanwhile=lambda: None):
+        is_overlapped = bool(self.results)
         if plan := self.scheduler.schedule():
             self.results.append(self.execute(plan))
-        is_busy = bool(self.results)
-        if len(self.results) >= (self.depth if plan else 1):
-            outputs = self.scheduler.update(self.results.popleft())
-            self.num_preemptions += outputs.load.num_preemptions
-            self.cached |= outputs.started
-            for output in outputs.outputs:
-                assert output.request_id in self.open
-                self.answers[output.request_id] += [] if output.token is None else [output.token]
-                if output.prompt_logprobs is not None:
-                    self.scored[output.request_id] = [entry.rank for entry in output.prompt_logprobs]
-                if output.finish:
-                    del self.open[output.request_id]
+        if is_overlapped:
+            self.collect()
+        meanwhile()
+        if plan:
+            self.sample(self.scheduler.plan_sampling())
+            if self.depth == 1:
+                self.collect()
         self.scheduler.check()
-        return is_busy
+        return is_overlapped or bool(plan)
+
+    def collect(self):
+        outputs = self.scheduler.update(self.results.popleft())
+        self.num_preemptions += outputs.load.num_preemptions
+        self.cached |= outputs.started
+        for output in outputs.outputs:
+            assert output.request_id in self.open
+            self.answers[output.request_id] += [] if output.token is None else [output.token]
+            if output.prompt_logprobs is not None:
+                self.scored[output.request_id] = [entry.rank for entry in output.prompt_logprobs]
+            if output.finish:
+                del self.open[output.request_id]
 
     def run(self, *requests):
         for request in requests:
             self.add(request)
         for _ in range(5000):
-            self.send_masks()
-            if not self.step() and not self.open:
+            if not self.step(self.send_masks) and not self.open:
                 return
         raise AssertionError("requests are stuck")
 
@@ -103,6 +112,7 @@ class Engine:
         assert sum(chunk.length for chunk in plan.chunks) <= self.settings[2]
         for seat in plan.released:
             del self.seats[seat]
+            self.logits.pop(seat, None)
         for seat, request in plan.seated.items():
             assert seat not in self.seats
             assert seat in [chunk.seat for chunk in plan.chunks], "a failure would be blamed on the others"
@@ -124,10 +134,17 @@ class Engine:
                 result.prompt_logprobs[chunk.seat] = [Logprobs(0, n, [], []) for n in scored]
             if chunk.samples:
                 assert chunk.start + chunk.length == len(tokens)
-                banned = [*plan.banned.get(chunk.seat, []), *plan.masks.get(chunk.seat, b"")]
-                result.tokens[chunk.seat] = pick(state, banned)
-                tokens.append(result.tokens[chunk.seat])
+                self.logits[chunk.seat] = state
         return result
+
+    def sample(self, plan):
+        blamed = dict(self.scheduler.requests_in_flight())
+        for chunk in plan.chunks:
+            request, tokens, _ = self.seats[chunk.seat]
+            assert request.id in blamed and chunk.start + chunk.length == len(tokens)
+            banned = [*plan.banned.get(chunk.seat, []), *plan.masks.get(chunk.seat, b"")]
+            tokens.append(pick(self.logits.pop(chunk.seat), banned))
+            self.results[-1].tokens[chunk.seat] = tokens[-1]
 
 
 def make(request_id, prompt, max_tokens=4, **fields):
@@ -156,7 +173,7 @@ events = st.one_of(
     st.tuples(st.just("add"), st.lists(requests, min_size=1, max_size=4)),
     st.tuples(st.just("step"), st.integers(1, 12)),
     st.tuples(st.just("step without masks"), st.integers(1, 3)),
-    st.tuples(st.just("abort"), st.integers(0, 12)),
+    st.tuples(st.sampled_from(["abort", "abort in a step"]), st.integers(0, 12)),
     st.tuples(st.just("restart"), st.sets(st.integers(0, 12))),
 )
 
@@ -175,21 +192,25 @@ events = st.one_of(
 )
 def test_any_history_gives_solo_answers_and_a_balanced_ledger(engine, history):
     added, aborted = [], set()
+
+    def abort(request_id):
+        aborted.update({request_id} & engine.open.keys())
+        engine.abort(request_id)
+
     for kind, value in history:
         if kind == "add":
             for request in value:
                 added.append(replace(request, id=len(added)))
                 engine.add(added[-1])
         elif kind == "abort":
-            aborted |= {value} & engine.open.keys()
-            engine.abort(value)
+            abort(value)
+        elif kind == "abort in a step":
+            engine.step(partial(abort, value))
         elif kind == "restart":
             engine.restart(alone=value)
         else:
             for _ in range(value):
-                if kind == "step":
-                    engine.send_masks()
-                engine.step()
+                engine.step(engine.send_masks) if kind == "step" else engine.step()
     engine.run()
     for request in added:
         answer, expected = engine.answers[request.id], solo_answer(request)
@@ -253,7 +274,29 @@ def test_a_late_mask_delays_only_its_own_request():
     while engine.step():
         pass
     assert (len(engine.answers[0]), len(engine.answers[1])) == (0, 4)
-    assert not engine.scheduler.expects_masks()
+    engine.run()
+    assert len(engine.answers[0]) == 4
+    assert sum(0 in plan for plan in engine.plans) == 4, "recurrent state cannot take a token twice"
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_mask_that_comes_during_the_forward_pass_costs_no_step(depth):
+    engine = Engine(depth=depth)
+    engine.run(make(0, [1], constrained=True), make(1, [2]))
+    assert engine.plans == [[0, 1]] * 4 + [[]]
+
+
+def test_a_suspect_with_a_late_mask_is_sampled_alone_and_holds_up_nobody():
+    engine = Engine()
+    engine.add(make(0, [1], constrained=True, alone=True))
+    engine.add(make(1, [2], constrained=True))
+    engine.add(make(2, [3]))
+    while engine.step():
+        pass
+    assert len(engine.answers[2]) == 4
+    engine.send_masks()
+    engine.step()
+    assert (len(engine.answers[0]), len(engine.answers[1])) == (1, 0)
 
 
 def test_suspects_run_alone_for_a_prefill_and_a_decode():

@@ -16,7 +16,7 @@ from oarlock.config.errors import StartError
 from oarlock.group import sockets
 from oarlock.group.record import RankRecord
 from oarlock.messages.launch import RankLaunch
-from oarlock.messages.requests import Load, Outputs
+from oarlock.messages.requests import Load, Mask, Outputs, Request, Sampling
 
 TIMEOUT_S = 280
 
@@ -122,6 +122,19 @@ class Ranks:
 def generate(config, requests):
     with Ranks(config) as ranks:
         return ranks.generate(requests)
+
+
+def assert_late_masks_change_nothing(ranks, prompt):
+    """Another request runs from start to end before each mask, which allows every token."""
+    sampling = Sampling(max_tokens=5, temperature=1.0, seed=3, repetition_penalty=1.3)
+    [plain] = ranks.generate([Request(id=0, prompt=prompt, sampling=sampling)])
+    ranks.send([Request(id=1, prompt=prompt, sampling=sampling, constrained=True)])
+    for position, token in enumerate(plain.tokens):
+        ranks.generate([Request(id=2 + position, prompt=prompt[:7], sampling=sampling)])
+        ranks.send([Mask(1, position, b"\xff" * ranks.ready.capacity.vocab_size)])
+        while not (outputs := ranks.receive().outputs):
+            pass
+        assert [(output.request_id, output.token) for output in outputs] == [(1, token)]
 
 
 def _read(pipe):

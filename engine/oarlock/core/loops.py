@@ -1,6 +1,5 @@
 """What a rank does once it is ready. An idle rank sleeps on a socket, never in a collective."""
 
-import math
 import time
 from collections import deque
 from typing import NoReturn
@@ -13,10 +12,12 @@ from oarlock.core.channel import PlanReceiver, PlanSender
 from oarlock.group.record import RankRecord
 from oarlock.group.sockets import Socket
 from oarlock.messages.requests import Abort, Command, Outputs, Request
+from oarlock.messages.steps import StepPlan
 from oarlock.runner.runner import Runner
 from oarlock.scheduler.scheduler import Scheduler
 
-MASK_GRACE_S = 0.003  # the most that a grammar can delay other requests, once for each of its tokens
+RECEIVE_S = 0.003  # the most that a flood of commands can hold up a step
+_POLLIN = int(zmq.POLLIN)
 
 
 class Leader:
@@ -44,20 +45,24 @@ class Leader:
 
     def _turn(self) -> None:
         self._receive()
-        submitted = self._submit()
-        if self._runner.num_in_flight >= (self._runner.max_in_flight if submitted else 1):
+        is_overlapped = self._runner.num_in_flight  # by the step before, which only a GPU leaves running
+        if plan := self._scheduler.schedule():
+            self._submit(plan)
+        if is_overlapped:
             self._collect()
-        elif not submitted:
+        if plan:
+            self._sample()
+            if self._runner.is_done():
+                self._collect()
+        elif not is_overlapped:
             if (load := self._scheduler.load()) != self._reported_load:
                 self._send(Outputs([], load))
             self._record.set_requests([])
             self._sleep_until(zmq.POLLIN)
 
     def _receive(self) -> None:
-        deadline = time.monotonic() + MASK_GRACE_S
-        while (left_s := deadline - time.monotonic()) > 0:  # nor may a flood of commands hold up a step
-            if not self._api.poll(math.ceil(left_s * 1000) if self._scheduler.expects_masks() else 0):
-                return
+        deadline = time.monotonic() + RECEIVE_S
+        while int(self._api.get(zmq.EVENTS)) & _POLLIN and time.monotonic() < deadline:
             for command in self._decoder.decode(self._api.recv()):
                 if isinstance(command, Request):
                     self._scheduler.add(command)
@@ -66,17 +71,23 @@ class Leader:
                 else:
                     self._scheduler.set_mask(command)
 
-    def _submit(self) -> bool:
-        plan = self._scheduler.schedule()
-        if plan is None:
-            return False
+    def _submit(self, plan: StepPlan) -> None:
         self._step = plan.step
         self._planned_at.append(time.monotonic())
         self._record.set_step(plan.step, open=True)
         self._record.set_requests(self._scheduler.requests_in_flight())
         self._followers.send(plan)
         self._runner.submit(plan)
-        return True
+
+    def _sample(self) -> None:
+        """Masks have until the forward pass ends. A later one is used in a later step, and delays nobody."""
+        self._receive()
+        while self._scheduler.expects_masks() and not self._runner.is_done():
+            self._api.poll(1)
+            self._receive()
+        plan = self._scheduler.plan_sampling()
+        self._record.set_requests(self._scheduler.requests_in_flight())
+        self._runner.sample(plan)
 
     def _collect(self) -> None:
         outputs = self._scheduler.update(self._runner.collect())
@@ -100,7 +111,7 @@ class Leader:
 def follow(runner: Runner, leader: PlanReceiver, record: RankRecord) -> NoReturn:
     step = 0
     while True:
-        while runner.num_in_flight and runner.can_collect():
+        while runner.num_in_flight and runner.is_done():
             runner.collect()
         record.set_step(step, open=runner.num_in_flight > 0)
         # Waiting for the device instead would make it late for the plan that should be queued behind.

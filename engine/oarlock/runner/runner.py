@@ -1,4 +1,4 @@
-"""Runs plans in order. `submit` never waits for a GPU, so the next plan is made while this one runs."""
+"""Runs plans in order. Only `collect` waits for a GPU, so the next plan is made while this one runs."""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from oarlock.comm.collectives import Collectives
 from oarlock.config.engine import EngineConfig
 from oarlock.messages.launch import Capacity
 from oarlock.messages.requests import Logprobs
-from oarlock.messages.steps import Chunk, StepPlan, StepResult
+from oarlock.messages.steps import Chunk, SamplePlan, StepPlan, StepResult
 from oarlock.models.interface import Model
 from oarlock.runner.inputs import Inputs
 from oarlock.runner.logprobs import Scores
@@ -31,8 +31,13 @@ class Submitted:
     tokens: Tensor | None = None
     scores: list[tuple[list[int], Scores]] = field(default_factory=list)
     prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)
-    done: torch.cuda.Event | None = None
+    done: torch.cuda.Event | None = None  # a blocking one sleeps, where the default spins
     buffers: list[Tensor] = field(default_factory=list)
+
+    def note_end(self) -> None:
+        if self.done:
+            self.done.record()
+            self.buffers += take_borrowed()
 
 
 class Runner:
@@ -42,7 +47,6 @@ class Runner:
         self._kernels = comm.kernels
         self._device = comm.kernels.device
         on_gpu = self._device.type == "cuda"
-        self.max_in_flight = 2 if on_gpu else 1  # a CPU is busy with the step itself
         self.token_budget = config.max_num_batched_tokens or (8192 if on_gpu else 512)
         self.max_decodes = min(config.max_num_seqs, self.token_budget)
         self._records = model.recordable and comm.recordable and not config.enforce_eager
@@ -75,22 +79,32 @@ class Runner:
             self._inputs.seat(seat, request)
             if self._sampler:
                 self._sampler.seat(seat, request)
-        step = Submitted()
+        step = Submitted(done=torch.cuda.Event(blocking=True) if self._device.type == "cuda" else None)
+        self._in_flight.append(step)
         if plan.chunks:
             num_decodes = self._inputs.count_decodes(plan.chunks)
             if self._records and num_decodes == len(plan.chunks):
                 logits: Tensor | None = self._replay(plan.chunks)
             else:
                 logits = self._forward(plan.chunks, num_decodes, step)
-            if logits is not None:
-                self._sample(logits, plan, step)
-        if self._device.type == "cuda":
-            step.done = torch.cuda.Event(blocking=True)  # sleeps, where the default spins
-            step.done.record()
-            step.buffers = take_borrowed()
-        self._in_flight.append(step)
+            if self._sampler and logits is not None:
+                self._sampler.offer([chunk.seat for chunk in plan.chunks if chunk.samples], logits)
+        step.note_end()
 
-    def can_collect(self) -> bool:
+    def sample(self, plan: SamplePlan) -> None:
+        """Follows each `submit` on rank 0. The other ranks learn a token in the step that reads it."""
+        if not self._sampler:
+            return
+        step = self._in_flight[-1]
+        step.seats = [chunk.seat for chunk in plan.chunks]
+        if (logits := self._sampler.take(step.seats)) is not None:
+            tokens, step.scores = self._sampler.sample(logits, plan)
+            step.tokens = download(tokens)
+            self._inputs.last_tokens.index_copy_(0, upload(step.seats, np.int64, self._device), tokens)
+        step.note_end()
+
+    def is_done(self) -> bool:
+        """Whether the device has finished all that the oldest step has asked of it so far."""
         done = self._in_flight[0].done
         return done is None or done.query()
 
@@ -119,8 +133,12 @@ class Runner:
         size, model = self._kernels.recorded_size(num_decodes), self._model
         if size not in self._recordings:
             token_ids, batch = self._inputs.views(size, size, num_decodes=size, max_query_len=1)
-            replay = self._kernels.record(lambda: model.logits(model.forward(model.embed(token_ids), batch)))
-            self._recordings[size] = token_ids, batch, replay
+
+            def decode() -> Tensor:
+                self._comm.broadcast(token_ids)
+                return model.logits(model.forward(model.embed(token_ids), batch))
+
+            self._recordings[size] = token_ids, batch, self._kernels.record(decode)
         return self._recordings[size]
 
     def _replay(self, chunks: list[Chunk]) -> Tensor:
@@ -133,6 +151,7 @@ class Runner:
         lengths = [chunk.length for chunk in chunks]
         token_ids, batch = self._inputs.views(sum(lengths), len(chunks), num_decodes, max(lengths))
         self._inputs.fill(chunks, num_decodes, token_ids, batch)
+        self._comm.broadcast(token_ids)
         hidden = self._model.embed(token_ids)
         self._inputs.splice_spans(chunks[num_decodes:], hidden[num_decodes:])
         forward = partial(self._model.forward, hidden, batch)
@@ -158,14 +177,3 @@ class Runner:
                 step.prompt_scores.append(
                     (chunk.seat, Scores(logits, targets, request.sampling.prompt_logprobs))
                 )
-
-    def _sample(self, logits: Tensor, plan: StepPlan, step: Submitted) -> None:
-        chunks = [chunk for chunk in plan.chunks if chunk.samples]
-        seats = [chunk.seat for chunk in chunks]
-        if self._sampler:
-            tokens, step.scores = self._sampler.sample(logits, chunks, plan)
-            step.seats, step.tokens = seats, download(tokens)
-        else:
-            tokens = torch.empty(len(chunks), dtype=torch.int32, device=self._device)
-        self._comm.broadcast(tokens)
-        self._inputs.last_tokens.index_copy_(0, upload(seats, np.int64, self._device), tokens)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from oarlock.messages.requests import Request, Sampling
-from oarlock.messages.steps import Chunk, StepPlan
+from oarlock.messages.steps import Chunk, SamplePlan
 from oarlock.runner.logprobs import Scores
 from oarlock.runner.transfer import upload
 from oarlock_kernels.ops import Draws, Kernels
@@ -35,6 +35,8 @@ class Sampler:
         self._last_draws: tuple[list[int], list[Tensor]] = [], []  # seats, and their unchanging columns
         # On the device, because a step is planned before the host has seen the last token.
         self._tallies = torch.empty(num_seats, vocab_size, dtype=torch.int32, device=self._device)
+        self._offered: tuple[list[int], Tensor | None] = [], None
+        self._kept_logits = torch.empty(num_seats, vocab_size, device=self._device)
 
     def seat(self, index: int, request: Request) -> None:
         sampling, allowed = request.sampling, None
@@ -54,11 +56,21 @@ class Sampler:
         bias_values = np.fromiter(sampling.logit_bias.values(), np.float32)
         self.rules[index] = Rules(sampling, is_penalized, bias_ids, bias_values, allowed)
 
-    def sample(
-        self, logits: Tensor, chunks: list[Chunk], plan: StepPlan
-    ) -> tuple[Tensor, list[tuple[list[int], Scores]]]:
+    def offer(self, seats: list[int], logits: Tensor) -> None:
+        self._offered = seats, logits
+
+    def take(self, seats: list[int]) -> Tensor | None:
+        """The last logits offered for these seats. Others are copied, as the next step overwrites them."""
+        (offered_seats, logits), self._offered = self._offered, ([], None)
+        if seats == offered_seats:
+            return logits
+        if logits is not None:
+            self._kept_logits.index_copy_(0, self._index(offered_seats), logits)
+        return self._kept_logits.index_select(0, self._index(seats)) if seats else None
+
+    def sample(self, logits: Tensor, plan: SamplePlan) -> tuple[Tensor, list[tuple[list[int], Scores]]]:
         """A token for each chunk, and the logprobs of the seats that asked for them."""
-        seats = [chunk.seat for chunk in chunks]
+        seats = [chunk.seat for chunk in plan.chunks]
         rules = [self.rules[seat] for seat in seats]
         rows_by_num_top = defaultdict(list)
         for row, rule in enumerate(rules):
@@ -75,7 +87,7 @@ class Sampler:
             rows_index, seats_index = self._index(penalized), self._index([seats[row] for row in penalized])
             self._penalize(logits, rows_index, seats_index, [rules[row].sampling for row in penalized])
         self._apply_masks(logits, seats, plan.masks)
-        tokens = self._kernels.sample(logits, self._draws(seats, chunks))
+        tokens = self._kernels.sample(logits, self._draws(seats, plan.chunks))
         if penalized:
             cells = seats_index * self._vocab_size + tokens[rows_index].clamp(min=0)
             self._tallies.view(-1).index_add_(0, cells, torch.full_like(cells, GENERATED, dtype=torch.int32))

@@ -1,7 +1,7 @@
 """Made-up steps, which every rank runs alike before the first request."""
 
 from oarlock.messages.requests import Request, Sampling
-from oarlock.messages.steps import Chunk, StepPlan
+from oarlock.messages.steps import Chunk, SamplePlan, StepPlan
 from oarlock.runner.runner import Runner
 
 # Takes each branch of the sampler, so that none is first loaded, or first needs memory, under a request.
@@ -46,4 +46,5 @@ def _prefill(runner: Runner, lengths: list[int], block_size: int, sampling: Samp
 
 def _run(runner: Runner, plan: StepPlan) -> None:
     runner.submit(plan)
+    runner.sample(SamplePlan(plan.chunks[::-1]))  # out of order, which takes the memory that late masks do
     runner.collect()

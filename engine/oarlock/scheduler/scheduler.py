@@ -9,7 +9,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from oarlock.messages.requests import Load, Mask, Output, Outputs, Request
-from oarlock.messages.steps import Chunk, StepPlan, StepResult
+from oarlock.messages.steps import Chunk, SamplePlan, StepPlan, StepResult
 from oarlock.scheduler.ledger import Ledger
 from oarlock.scheduler.sequence import Sequence
 
@@ -22,10 +22,11 @@ class Step:
 
     plan: StepPlan
     sequences: list[Sequence] = field(default_factory=list)
+    sampled: dict[Sequence, Chunk] = field(default_factory=dict)
     started: dict[int, int] = field(default_factory=dict)
     num_tokens: int = 0
     num_preemptions: int = 0
-    holds_next: bool = False  # no plan may be made until this one's tokens are known
+    suspect: Sequence | None = None  # it has this step to itself, with no other in flight
 
 
 class Scheduler:
@@ -38,8 +39,9 @@ class Scheduler:
         self._waiting: list[Sequence] = []  # both in order
         self._running: list[Sequence] = []
         self._in_flight: deque[Step] = deque()
+        self._unsampled: dict[Sequence, Chunk] = {}  # past a step, only for want of a mask
         self._next = _empty_step(1)
-        self.in_hand: Sequence | None = None  # whom to suspect if `add` or `schedule` raises
+        self.in_hand: Sequence | None = None  # whom to suspect if adding or planning raises
 
     def add(self, request: Request) -> None:
         order = (request.priority if self._by_priority else 0, next(self._arrivals))
@@ -64,47 +66,63 @@ class Scheduler:
             self.check()
 
     def schedule(self) -> StepPlan | None:
-        """The next plan, if there is one to make now. Each must come back through `update`, in order."""
-        if self._in_flight and self._in_flight[-1].holds_next:
+        """The next plan, if there is one to make now. `plan_sampling` and `update` follow for each."""
+        if self._in_flight and self._in_flight[-1].suspect:
             return None
-        suspect = self._suspect()
+        step, suspect = self._next, self._suspect()
         if not suspect:
             self._plan_running()
             self._plan_waiting()
-        elif not self._in_flight and (not suspect.is_decoding or self._make_room(suspect)):
-            self._plan_chunk(suspect)
-            self._next.holds_next = True
-        step, self.in_hand = self._next, None
-        if not step.plan.chunks and not step.plan.released:
+        elif not self._in_flight:
+            step.suspect = suspect
+            if suspect not in self._unsampled and (not suspect.is_decoding or self._make_room(suspect)):
+                self._plan_chunk(suspect)
+        self.in_hand = None
+        if not (step.plan.chunks or step.plan.released or self._can_sample(step)):
             return None
         self._in_flight.append(step)
         self._next = _empty_step(step.plan.step + 1)
         return step.plan
 
+    def expects_masks(self) -> bool:
+        """Whether a request of the last plan would be left out if its sampling were planned now."""
+        return any(s.lacks_mask and s in self._unsampled for s in self._in_flight[-1].sequences)
+
+    def plan_sampling(self) -> SamplePlan:
+        """For the last plan. All before it have been through `update`, so each request's tokens are known."""
+        [step], plan = self._in_flight, SamplePlan([], {}, {})
+        for sequence in self._can_sample(step):
+            self.in_hand = sequence
+            chunk = step.sampled[sequence] = self._unsampled.pop(sequence)
+            plan.chunks.append(chunk)
+            if sequence.mask:
+                plan.masks[chunk.seat] = sequence.mask.bits
+            if banned := sequence.banned_tokens():
+                plan.banned[chunk.seat] = banned
+        self.in_hand = None
+        return plan
+
     def update(self, result: StepResult) -> Outputs:
         step = self._in_flight.popleft()
-        outputs = []
         for sequence, chunk in zip(step.sequences, step.plan.chunks, strict=True):
             sequence.num_chunks_in_flight -= 1
-            if self._sequences.get(sequence.request.id) is not sequence:
-                continue
             if chunk.seat in result.prompt_logprobs:
                 sequence.prompt_logprobs += result.prompt_logprobs[chunk.seat]
-            if chunk.samples:
-                outputs.append(self._take_token(sequence, result, chunk.seat))
+        outputs = [
+            self._take_token(sequence, result, chunk.seat)
+            for sequence, chunk in step.sampled.items()
+            if self._sequences.get(sequence.request.id) is sequence
+        ]
         return Outputs(outputs, self.load(step.num_preemptions, step.num_tokens), step.started)
 
     def load(self, num_preemptions: int = 0, num_step_tokens: int = 0) -> Load:
         num_used = self._ledger.num_used_blocks
         return Load(len(self._running), len(self._waiting), num_used, num_preemptions, num_step_tokens)
 
-    def expects_masks(self) -> bool:
-        """Whether a short wait would keep a request from sitting the next step out."""
-        return not self._in_flight and any(s.lacks_mask and not s.mask_is_late for s in self._running)
-
     def requests_in_flight(self) -> list[tuple[int, int]]:
         """Whom to suspect if a rank fails now: each one's id, and how many tokens it has generated."""
-        return list({s.request.id: s.num_generated for t in self._in_flight for s in t.sequences}.items())
+        sequences = {s: None for step in self._in_flight for s in (*step.sequences, *step.sampled)}
+        return [(sequence.request.id, sequence.num_generated) for sequence in sequences]
 
     def check(self) -> None:
         self._ledger.check(self._running)
@@ -112,16 +130,24 @@ class Scheduler:
     def _suspect(self) -> Sequence | None:
         if self._waiting and self._waiting[0].alone:
             self._seat_first()
-        return next((s for s in self._running if s.alone and s.can_step), None)
+        for sequence in self._running:
+            if sequence.alone and (
+                not sequence.lacks_mask if sequence in self._unsampled else sequence.wants_more
+            ):
+                return sequence
+        return None
+
+    def _can_sample(self, step: Step) -> list[Sequence]:
+        return [s for s in self._unsampled if step.suspect is (s if s.alone else None) and not s.lacks_mask]
 
     def _plan_running(self) -> None:
         prefills = []
         for sequence in list(self._running):
             if sequence.seat is None:  # preempted, as are all after it
                 break
-            if not sequence.can_step:
-                sequence.mask_is_late = sequence.lacks_mask
-            elif not sequence.is_decoding:
+            if sequence in self._unsampled or not sequence.wants_more:
+                continue
+            if not sequence.is_decoding:
                 prefills.append(sequence)
             elif self._next.num_tokens < self._token_budget and self._make_room(sequence):
                 self._plan_chunk(sequence)
@@ -134,8 +160,7 @@ class Scheduler:
             sequence = self._waiting[0]
             if sequence.alone or not self._seat_first():
                 return
-            if sequence.can_step:
-                self._plan_chunk(sequence)
+            self._plan_chunk(sequence)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempts from the back, which no chunk of this step has reached, up to the sequence itself."""
@@ -150,7 +175,7 @@ class Scheduler:
 
     def _seat_first(self) -> bool:
         sequence = self.in_hand = self._waiting[0]
-        if sequence.num_chunks_in_flight or not self._ledger.seat(sequence):
+        if sequence.num_chunks_in_flight or sequence.num_pending or not self._ledger.seat(sequence):
             return False
         insort(self._running, self._waiting.pop(0), key=by_order)
         sequence.prompt_logprobs = []
@@ -168,6 +193,8 @@ class Scheduler:
         assert sequence.seat is not None
         if sequence.num_announced_blocks:
             self._next.plan.released.append(sequence.seat)
+        if self._unsampled.pop(sequence, None):
+            sequence.num_pending -= 1
         _remove(self._running, sequence)
         self._ledger.release(sequence)
 
@@ -180,7 +207,7 @@ class Scheduler:
         num_left = max(1, sequence.num_seated_tokens - start)
         length = min(num_left, self._token_budget - step.num_tokens)
         new_blocks = sequence.blocks[sequence.num_announced_blocks :]
-        step.plan.chunks.append(Chunk(seat, start, length, new_blocks, samples=length == num_left))
+        step.plan.chunks.append(chunk := Chunk(seat, start, length, new_blocks, samples=length == num_left))
         step.sequences.append(sequence)
         step.num_tokens += length
         sequence.num_announced_blocks = len(sequence.blocks)
@@ -188,14 +215,9 @@ class Scheduler:
         sequence.num_chunks_in_flight += 1
         if start < sequence.num_seated_tokens:
             self._ledger.publish(sequence)
-        if length == num_left:
-            if sequence.mask:
-                step.plan.masks[seat] = sequence.mask.bits
-            if banned := sequence.banned_tokens():
-                step.plan.banned[seat] = banned
+        if chunk.samples:
+            self._unsampled[sequence] = chunk
             sequence.num_pending += 1
-            sequence.mask_is_late = False
-            step.holds_next |= sequence.needs_last_token
 
     def _take_token(self, sequence: Sequence, result: StepResult, seat: int) -> Output:
         request, token = sequence.request, result.tokens[seat]

@@ -12,10 +12,9 @@ class Sequence:
     order: tuple[int, int]  # lower runs first, and is preempted last
     tokens: list[int]  # the prompt, then every token that has been collected
     alone: bool
-    num_pending: int = 0  # tokens that steps in flight will sample
+    num_pending: int = 0  # tokens that are planned, and not yet collected
     num_chunks_in_flight: int = 0
     mask: Mask | None = None
-    mask_is_late: bool = False
     has_started: bool = False
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
@@ -45,15 +44,9 @@ class Sequence:
         return self.request.constrained and (not self.mask or self.mask.num_generated != self.num_generated)
 
     @property
-    def needs_last_token(self) -> bool:
-        """Whether what it may sample next cannot be known while a token is pending."""
-        return self.request.constrained or bool(self.request.sampling.bad_words)
-
-    @property
-    def can_step(self) -> bool:
+    def wants_more(self) -> bool:
         # A request for no tokens still needs the step that would have sampled one.
-        limit = max(1, self.request.sampling.max_tokens)
-        return self.num_generated + self.num_pending < limit and not self.lacks_mask
+        return self.num_generated + self.num_pending < max(1, self.request.sampling.max_tokens)
 
     def finish_reason(self) -> Literal["stop", "length"] | None:
         if self.tokens[-1] in self.request.sampling.stop_token_ids:
@@ -68,6 +61,6 @@ class Sequence:
             if len(word) <= self.num_generated + 1
             and self.tokens[len(self.tokens) - len(word) + 1 :] == word[:-1]
         ]
-        if self.num_generated + self.num_pending < sampling.min_tokens:
+        if self.num_generated < sampling.min_tokens:
             banned += sampling.stop_token_ids
         return banned
