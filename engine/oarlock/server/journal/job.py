@@ -128,7 +128,8 @@ def order_bytes(order: Order) -> int:
     num_settings += len(sampling.stop_token_ids) + sum(map(len, sampling.bad_words))
     token_bytes = NUMBER_BYTES + _logprobs_bytes(sampling.prompt_logprobs)
     texts = [*order.text_options.stop, order.constraint.source if order.constraint else ""]
-    return sum(map(len, texts)) + sum(
+    text_bytes = order.echo_bytes + sum(map(len, texts))
+    return text_bytes + sum(
         len(prompt.text or "")
         + order.n * (CHOICE_BYTES + num_settings * NUMBER_BYTES + len(prompt.tokens) * token_bytes)
         + order.n * sum(len(span.data) for span in prompt.spans)
