@@ -6,8 +6,6 @@ import sys
 from collections.abc import Sequence
 
 from oarlock.config.errors import StartError
-from oarlock.config.logs import printable
-from oarlock.group.messages import REFUSED
 
 _USAGE = """\
 usage: oarlock serve MODEL [flags]    serve a model, alone or as a member of a group
@@ -18,6 +16,11 @@ Each command takes --help."""
 
 
 def main() -> None:
+    try:
+        from oarlock.config.logs import printable
+        from oarlock.group.messages import REFUSED
+    except ModuleNotFoundError as error:
+        sys.exit(f"oarlock: {error}; install oarlock[engine].")
     try:
         code = _run(sys.argv[1:])
     except StartError as error:

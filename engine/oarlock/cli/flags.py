@@ -13,7 +13,13 @@ from oarlock.config.errors import StartError
 from oarlock.config.vllm import IGNORED_OPTIONS, IGNORED_SWITCHES, LIMITED_OPTIONS, REFUSED
 
 _SHORT = {"tensor_parallel_size": ["-tp"], "nnodes": ["-n"], "node_rank": ["-r"]}
-_VLLM_SHORT = {"--data-parallel-size": ["-dp"], "--pipeline-parallel-size": ["-pp"], "--quantization": ["-q"]}
+_VLLM_SHORT = {
+    "--data-parallel-size": ["-dp"],
+    "--pipeline-parallel-size": ["-pp"],
+    "--quantization": ["-q"],
+    "--compilation-config": ["-cc"],
+    "--optimization-level": ["-O"],
+}
 _SYNONYMS: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "max_model_len": {"-1": None, "auto": None},
@@ -64,17 +70,18 @@ def add_flags(parser: Parser, title: str, struct: type[Struct]) -> None:
         elif isinstance(kind, inspect.ListType):
             options |= {"nargs": "+", "action": "extend"}
         names = [setting.flag, *_SHORT.get(setting.name, [])]
-        group.add_argument(*names, default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options)
+        group.add_argument(*names, help=text.replace("%", "%%"), **options)
 
 
 def add_vllm_flags(parser: Parser) -> None:
-    hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+    hidden: dict[str, Any] = {"help": argparse.SUPPRESS}
     for flag in IGNORED_SWITCHES:
         parser.add_argument(flag, dest=flag, action=argparse.BooleanOptionalAction, **hidden)
     for flag in (*IGNORED_OPTIONS, *LIMITED_OPTIONS):
         parser.add_argument(flag, *_VLLM_SHORT.get(flag, []), dest=flag, **hidden)
     for flag in REFUSED:
         parser.add_argument(flag, dest=flag, nargs="*", **hidden)
+    parser.add_argument("--no-enable-lora", dest="--enable-lora", action="store_false", **hidden)
 
 
 def read_values(struct: type[Struct], given: dict[str, Any]) -> dict[str, Any]:

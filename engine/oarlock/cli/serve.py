@@ -1,5 +1,6 @@
 """`oarlock serve`."""
 
+import argparse
 import difflib
 import logging
 import os
@@ -9,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from oarlock.cli.flags import Parser, add_flags, add_vllm_flags, read_values
+from oarlock.cli.spellings import join_dotted, with_dashes, words_of_file
 from oarlock.config.engine import EngineConfig
 from oarlock.config.errors import StartError
 from oarlock.config.logs import configure_logging
@@ -39,19 +41,21 @@ def serve(words: Sequence[str]) -> int:
         # The other flags may be what is wrong.
         parser = Parser(add_help=False, allow_abbrev=False)
         parser.add_argument("--termination-log", nargs="?")
-        write_termination_log(parser.parse_known_args(_with_dashes(words))[0].termination_log, str(error))
+        write_termination_log(parser.parse_known_args(with_dashes(words))[0].termination_log, str(error))
         raise
 
 
 def parse_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:
     """Also returns the flags that have no effect."""
-    parser = _build_parser()
-    namespace, unknown = parser.parse_known_args(_with_dashes(words))
-    if unknown:
-        _refuse_unknown(unknown, parser)
-    given = vars(namespace)
+    given = _read_flags(words)
+    if "config" in given:
+        try:
+            given = _read_flags(words_of_file(given["config"])) | given
+        except StartError as error:
+            raise StartError(f"--config {given['config']}: {error}") from None
+    if "model" not in given:
+        raise StartError("Name a model right after `oarlock serve`: a hub id or a folder.")
     ignored = check_vllm_flags(given)
-    _settle_model(given)
     if key := os.environ.get("OARLOCK_API_KEY") or os.environ.get("VLLM_API_KEY"):
         given.setdefault("api_key", [key.strip()])
     if (level := os.environ.get("VLLM_LOGGING_LEVEL", "").lower()) in ("debug", "info", "warning", "error"):
@@ -60,7 +64,7 @@ def parse_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:
         if name in given:
             given[name] = given[name].strip("[]")
     engine = EngineConfig(**read_values(EngineConfig, given))
-    if given["headless"] and engine.node_rank == 0:
+    if given.get("headless") and engine.node_rank == 0:
         raise StartError("--headless needs a --node-rank above 0: node rank 0 serves the API.")
     recovery = RecoveryConfig(**read_values(RecoveryConfig, given))
     member = MemberConfig(**read_values(MemberConfig, given))
@@ -70,30 +74,35 @@ def parse_settings(words: Sequence[str]) -> tuple[Settings, list[str]]:
 
 
 def _build_parser() -> Parser:
-    parser = Parser(prog="oarlock serve", usage="%(prog)s MODEL [flags]", allow_abbrev=False)
-    parser.add_argument("MODEL", nargs="?", help="A hub id or a folder.")
-    parser.add_argument("--headless", action="store_true", help="Implied by a --node-rank above 0.")
+    parser = Parser(
+        prog="oarlock serve",
+        usage="%(prog)s MODEL [flags]",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("MODEL", nargs="?", default=None, help="A hub id or a folder.")
+    parser.add_argument("--config", metavar="FILE", help="Flags in YAML. Those given here win.")
+    parser.add_argument(
+        "--headless", action=argparse.BooleanOptionalAction, help="Implied by a --node-rank above 0."
+    )
     for title, struct in GROUPS.items():
         add_flags(parser, title, struct)
     add_vllm_flags(parser)
     return parser
 
 
-def _with_dashes(words: Sequence[str]) -> list[str]:
-    parts = (word.partition("=") for word in words)
-    return [
-        (name.replace("_", "-") if name.startswith("--") else name) + sign + rest
-        for name, sign, rest in parts
-    ]
-
-
-def _settle_model(given: dict[str, Any]) -> None:
-    models = {model for model in (given["MODEL"], given.get("model")) if model is not None}
-    if not models:
-        raise StartError("Name a model right after `oarlock serve`: a hub id or a folder.")
-    if len(models) > 1:
-        raise StartError(f"Two models are named: {given['MODEL']} and {given['model']}.")
-    given["model"] = models.pop()
+def _read_flags(words: Sequence[str]) -> dict[str, Any]:
+    parser = _build_parser()
+    namespace, unknown = parser.parse_known_args(join_dotted(with_dashes(words)))
+    given = vars(namespace)
+    model = given.pop("MODEL")
+    if model and model.startswith("--"):  # argparse takes an unknown flag for a value if it holds a space
+        unknown.append(model)
+    if unknown:
+        _refuse_unknown(unknown, parser)
+    if model is not None and given.setdefault("model", model) != model:
+        raise StartError(f"Two models are named: {model} and {given['model']}.")
+    return given
 
 
 def _refuse_unknown(unknown: list[str], parser: Parser) -> None:

@@ -7,8 +7,10 @@ from oarlock.config.errors import StartError
 IGNORED_SWITCHES = (
     "--async-scheduling",
     "--disable-cascade-attn",
+    "--disable-chunked-mm-input",
     "--disable-fastapi-docs",
     "--disable-frontend-multiprocessing",
+    "--disable-hybrid-kv-cache-manager",
     "--disable-log-requests",
     "--disable-log-stats",
     "--disable-uvicorn-access-log",
@@ -17,6 +19,7 @@ IGNORED_SWITCHES = (
     "--enable-request-id-headers",
     "--enable-server-load-tracking",
     "--enable-ssl-refresh",
+    "--skip-mm-profiling",
     "--trust-remote-code",  # none is ever run: a model that needs some is refused when it loads
     "--use-tqdm-on-load",
 )
@@ -27,12 +30,20 @@ IGNORED_OPTIONS = (
     "--disable-access-log-for-endpoints",
     "--distributed-executor-backend",
     "--guided-decoding-backend",
+    "--long-prefill-token-threshold",
+    "--max-cudagraph-capture-size",
     "--max-log-len",
     "--max-parallel-loading-workers",
     "--max-seq-len-to-capture",
+    "--mm-encoder-tp-mode",
     "--mm-processor-cache-gb",
+    "--mm-processor-cache-type",
+    "--moe-backend",
+    "--optimization-level",
+    "--performance-mode",
     "--prefix-caching-hash-algo",
     "--safetensors-load-strategy",
+    "--stream-interval",
     "--swap-space",
     "--uvicorn-log-level",
 )
@@ -64,14 +75,13 @@ REFUSED = {
     "--rope-scaling": "put it in --hf-overrides",
     "--tokenizer-revision": "give --tokenizer a folder that holds that revision",
     "--hf-token": "set HF_TOKEN",
-    "--config": "pass the file's settings as flags",
 }
 
 
 def check_vllm_flags(given: dict[str, Any]) -> list[str]:
     """Returns the flags that were given and have no effect."""
     for flag, value in given.items():
-        if flag in REFUSED:
+        if flag in REFUSED and value is not False:
             raise StartError(f"{flag} is not supported: {REFUSED[flag]}.")
         if flag in LIMITED_OPTIONS and value not in LIMITED_OPTIONS[flag]:
             raise StartError(
