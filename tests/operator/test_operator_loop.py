@@ -21,9 +21,11 @@ from oarlock_operator.plan.observed import Node, Pod
 from oarlock_operator.reconcile.controller import Controller
 from oarlock_operator.reconcile.listener import Listener, new_session
 from oarlock_operator.reconcile.queue import Queue
-from oarlock_operator.reconcile.witnesses import POLL_S, NodeLeases
+from oarlock_operator.reconcile.witnesses import NodeLeases
 from oarlock_operator.reconcile.writer import Deposed, Writer
 from support.world import OWNER, SETTINGS
+
+GONE = b'{"type": "ERROR", "object": {"code": 410, "message": "too old"}}\n'
 
 
 def in_loop(test):
@@ -176,21 +178,70 @@ async def test_a_holder_stops_before_its_rival_starts():
         assert (first.held, second.held) == (True, False)
 
 
+def renewal(node, time):
+    return {"type": "MODIFIED", "object": {"metadata": {"name": node}, "spec": {"renewTime": str(time)}}}
+
+
 @pytest.mark.parametrize(
-    ("others_renew", "api_answers", "lost"), [(True, True, True), (False, True, False), (True, False, False)]
+    ("cut", "cut_s", "found"),
+    [
+        ("a", 60, {"a": 30}),
+        ("ab", 60, {"a": 30, "b": 32}),
+        ("a", 0, {}),
+        ("abcd", 60, {}),
+        ("abcd", 12, {}),
+        ("abc", 60, {}),
+    ],
+)
+def test_a_lease_ages_from_its_last_renewal_but_only_while_other_nodes_renew(cut, cut_s, found):
+    """Four nodes renew in turn. From second 19 on, some cannot."""
+    nodes = dict.fromkeys("abcd", Node())
+    leases, seen = NodeLeases(None, nodes, lambda: now), {}
+    for now in range(120):
+        for phase, node in zip((0, 2, 5, 8), nodes, strict=True):
+            if now % 10 == phase and not (node in cut and 19 <= now < 19 + cut_s):
+                leases.hear(renewal(node, -now))  # Its clock is of no account.
+        seen = {node: now for node, age_s in leases.still_s(nodes).items() if age_s >= 20} | seen
+    assert seen == found
+
+
+@pytest.mark.parametrize(
+    ("ending", "still_s"), [(b'{"type": "MODI', {"quiet": 20}), (GONE, {})], ids=["ends", "fails"]
 )
 @in_loop
-async def test_a_still_lease_counts_only_while_other_nodes_renew(others_renew, api_answers, lost):
-    async with api_server() as (api, client):
-        leases, longest_s = NodeLeases(client, {"quiet": Node(), "other": Node()}), 0
-        api.refuses = {} if api_answers else {("GET", "leases"): 500}
-        for elapsed_s in range(0, 40, POLL_S):
-            for node, renewal in (("quiet", 0), ("other", elapsed_s // 10 * others_renew)):
-                metadata = {"name": node, "namespace": "kube-node-lease"}
-                api.add({"kind": "Lease", "metadata": metadata, "spec": {"renewTime": str(renewal)}})
-            await leases.poll({"quiet"})
-            longest_s = max(longest_s, leases.still_s.get("quiet", 0))
-        assert (longest_s >= 15) == lost
+async def test_the_ages_of_leases_outlast_a_watch_that_ends_but_not_one_that_fails(ending, still_s):
+    lines, now = asyncio.Queue(), 0
+
+    async def stream(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        while line := await lines.get():
+            await response.write(line)
+        return response
+
+    def line_of(node, time):
+        return json.dumps(renewal(node, time)).encode() + b"\n"
+
+    async def renew(node, time):
+        lines.put_nowait(line_of(node, time))
+        await until(lambda: leases._renewals.get(node, [None])[0] == str(time))
+
+    async with serving(stream) as server:
+        client = Client(Configuration(host=f"http://127.0.0.1:{server.port}"))
+        leases = NodeLeases(client, {"quiet": Node(), "other": Node()}, lambda: now)
+        watching = asyncio.create_task(leases.run())
+        await renew("quiet", 0)
+        now = 10
+        await renew("other", now)
+        for line in (ending, None):
+            lines.put_nowait(line)
+        now = 20
+        lines.put_nowait(line_of("quiet", 0))  # A new watch begins with every object.
+        await renew("other", now)
+        assert leases.still_s(["quiet", "other"]) == still_s
+        watching.cancel()
+        lines.put_nowait(None)
+        await client.close()
 
 
 @in_loop

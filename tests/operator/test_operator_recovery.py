@@ -137,6 +137,25 @@ def test_a_lone_pod_is_lost_only_when_its_nodes_lease_stands_still():
     assert failure(world).reason == "NodeLost"
 
 
+def test_a_takeover_adds_nothing_to_the_wait_for_a_nodes_lease():
+    world = World().settle()
+    world.cut(world.member(0, 0).node)
+    world.operator_runs = False
+    world.run(12).operator_runs = True
+    assert 12 + world.until(lambda: world.status["restarts"]) == 20
+
+
+def test_a_kubelet_that_is_down_turns_no_blip_or_takeover_into_a_loss():
+    world = World().settle()
+    observe, node = world.observe, world.member(0, 0).node
+    world.observe = lambda: replace(observe(), lease_still_s={node: 30})
+    world.cut(node)
+    world.run(2).heal(node)
+    world.operator_runs = False
+    world.run(1).operator_runs = True
+    assert world.run(10).status["restarts"] == 0
+
+
 def test_a_lone_hung_supervisor_is_lost_once_its_kubelet_agrees():
     world = World().settle()
     world.member(0, 0).hung_at = world.now

@@ -74,7 +74,7 @@ class World:
         self.operator_runs, self.operator_blind, self.answers_take_s, self.load_s = True, False, 0, 0
         self.warnings, self.refusals = {}, []
         self.last, self.writes, self.names_used = None, 0, set()
-        self._listening, self._suspected = {}, {}
+        self._listening = {}
         self.edit(**spec)
 
     def edit(self, **spec):
@@ -159,7 +159,7 @@ class World:
             if pod.member == 0 and self._runs(pod):
                 self._run_leader(pod)
         if not self.operator_runs:
-            self._listening, self._suspected = {}, {}
+            self._listening = {}
             return
         self.last = plan(self.spec, self.observe(), at(self.now))
         status = self.last.status.to_json()
@@ -167,7 +167,6 @@ class World:
         self.status = status
         self.events += self.last.events
         self._listening = {p.name: self._listening.get(p.name, self.now) for p in self.last.listen_to}
-        self._suspected = {n: self._suspected.get(n, self.now) for n in self.last.suspect_nodes}
         for action in filter(keep, self.last.actions):
             self._apply(action)
 
@@ -184,7 +183,7 @@ class World:
             contacts={
                 n: self._contact(self.pods[n], t) for n, t in self._listening.items() if n in self.pods
             },
-            lease_still_s={n: self.now - max(t, cut[n]) for n, t in self._suspected.items() if n in cut},
+            lease_still_s={name: self.now - cut_at for name, cut_at in cut.items()},
             warnings=self.warnings,
             refusals=self.refusals,
         )

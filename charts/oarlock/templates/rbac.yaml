@@ -43,7 +43,7 @@
 {{- define "oarlock.rules.nodeLeases" -}}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  verbs: [get]
+  verbs: [watch]
 {{- end }}
 
 {{- define "oarlock.rules.election" -}}

@@ -1,6 +1,8 @@
 """Requests to the API server, in plain JSON."""
 
+import json
 import ssl
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -124,6 +126,20 @@ class Client:
             if not page["metadata"].get("continue"):
                 return items, int(page["metadata"]["resourceVersion"])
             query["continue"] = page["metadata"]["continue"]
+
+    async def watch(self, kind: str, namespace: str, quiet_s: float) -> AsyncIterator[Json]:
+        """An event for each object, then one for each change. Fails if none comes for `quiet_s`."""
+        timeout = aiohttp.ClientTimeout(sock_connect=_TIMEOUT.sock_connect, sock_read=quiet_s)
+        url = self.server + RESOURCES[kind].path(namespace)
+        async with self._session.get(url, params={"watch": "1"}, timeout=timeout) as response:
+            if not response.ok:
+                raise ApiError(response.status, (await response.text()).strip())
+            # The server may close a watch in the middle of a line.
+            while (line := await response.content.readline()).endswith(b"\n"):
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    raise ApiError(event["object"]["code"], event["object"]["message"])
+                yield event
 
     async def create(self, body: Json) -> Json:
         path = RESOURCES[body["kind"]].path(body["metadata"]["namespace"])

@@ -66,6 +66,5 @@ class Plan:
     recovered: list[Failure] = field(default_factory=list)
     # What the next pass needs to be told about.
     listen_to: list[Pod] = field(default_factory=list)
-    suspect_nodes: set[str] = field(default_factory=set)
     unexplained: list[Pod] = field(default_factory=list)
     again_in_s: float = 30

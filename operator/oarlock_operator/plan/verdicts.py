@@ -100,18 +100,16 @@ def _silent(draft: Draft, group: GroupStatus, index: int, pod: Pod) -> Fault | N
     draft.look_again_soon()
 
     heard = _workers_hear_leader(draft, group) if index == 0 else None
-    # The Service drops a leader whose node is out of touch, even while others hear it.
-    if (contact.report is None and not heard) or (index == 0 and unready):
-        draft.plan.suspect_nodes.add(pod.node)
-        if draft.observed.lease_still_s.get(pod.node, 0) >= bounds.node_lost_seconds:
-            return Fault(
-                index, "NodeLost", f"Node {pod.node}, with pod {pod.name}, stopped renewing its Lease."
-            )
-
-    witness = None
     # An operator that is cut off together with one member would agree with it about all the others.
     in_touch = contact.silent_s - draft.observed.api_heard_s >= _PAST_LAST_REPORT_S
-    if in_touch and contact.silent_s >= bounds.unreachable_seconds:
+    silent = in_touch and contact.silent_s >= bounds.unreachable_seconds
+    # The Service drops a leader whose node is out of touch, even while others hear it.
+    useless = ((silent or not pod.ip) and not heard) or (index == 0 and unready)
+    if useless and draft.observed.lease_still_s.get(pod.node, 0) >= bounds.node_lost_seconds:
+        return Fault(index, "NodeLost", f"Node {pod.node}, with pod {pod.name}, stopped renewing its Lease.")
+
+    witness = None
+    if silent:
         if heard is False:
             witness = "its workers"
         elif missed and member.stage == "Served":

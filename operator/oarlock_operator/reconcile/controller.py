@@ -81,7 +81,7 @@ class Controller:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._election.run())
-                tasks.create_task(self._leases.run(self._suspect_nodes))
+                tasks.create_task(self._leases.run())
                 tasks.create_task(self._follow_election())
         finally:
             await self._stand_down()
@@ -159,11 +159,6 @@ class Controller:
         for uid in self.store.owners():
             self._wake(uid)
 
-    def _suspect_nodes(self) -> set[str]:
-        return {
-            node for tracked in self._tracked.values() if tracked.plan for node in tracked.plan.suspect_nodes
-        }
-
     def _snapshots(self) -> Iterator[Snapshot]:
         for tracked in self._tracked.values():
             if tracked.plan:
@@ -192,19 +187,20 @@ class Controller:
 
     async def _pass(self, tracked: _Tracked, deployment: Json, owned: dict[Key, object]) -> float:
         spec, writer = Spec.model_validate(deployment["spec"]), tracked.writer
+        pods = {key[2]: pod for key, pod in owned.items() if isinstance(pod, Pod)}
         observed = Observed(
             owner=tracked.owner,
             generation=deployment["metadata"]["generation"],
             settings=self._settings,
             status=deployment.get("status", {}),
-            pods={key[2]: pod for key, pod in owned.items() if isinstance(pod, Pod)},
+            pods=pods,
             objects={
                 (k[0], k[2]): body for k, body in owned.items() if isinstance(body, dict) and k[0] != KIND
             },
             nodes=self._nodes,
             contacts=tracked.listener.contacts(),
             api_heard_s=self._election.renewed_s,
-            lease_still_s=self._leases.still_s,
+            lease_still_s=self._leases.still_s({pod.node for pod in pods.values() if pod.node}),
             warnings=tracked.warnings.messages,
             refusals=tracked.refusals,
         )

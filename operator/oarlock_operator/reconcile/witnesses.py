@@ -1,58 +1,75 @@
-"""Evidence that is fetched only when `plan` asks for it: node Leases, and the kubelet's events."""
+"""Evidence from the kubelets: their nodes' Leases, and their events."""
 
 import asyncio
-import contextlib
+import logging
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from oarlock_operator.kube.client import REQUEST_ERRORS, Client
 from oarlock_operator.plan.observed import Node, Pod
+from oarlock_operator.spec.base import Json
 
-POLL_S = 2
-# Kubelets renew every 10 s. If none has for this long, the fault lies with the control plane.
-_ALL_QUIET_S = 14
-_CONTROL_NODES = 3
+logger = logging.getLogger(__name__)
+
+_OVERDUE_S = 11  # Kubelets renew every 10 s, with a little jitter.
+_ALL_QUIET_S = 14  # If none has for this long, the fault lies with the control plane or the watch.
+_RETRY_S = 1
 _REREAD_EVENTS_S = 10
 _EVENT_LISTS_PER_PASS = 4
 
 
 class NodeLeases:
-    """Measures how long a suspect node's Lease stands still while other nodes renew theirs."""
+    """Times each node's renewals on this process's clock, since a node's own may be set differently.
 
-    def __init__(self, client: Client, nodes: Mapping[str, Node]) -> None:
-        self.still_s: dict[str, float] = {}
-        self._client, self._nodes = client, nodes
-        self._renewals: dict[str, str | None] = {}
-        self._all_quiet_s = 0.0
-        self._slots = asyncio.Semaphore(16)
+    A standby does so too, so a node that takes the acting operator along is found as soon as any other.
+    """
 
-    async def run(self, suspects: Callable[[], set[str]]) -> None:
+    def __init__(
+        self, client: Client, nodes: Mapping[str, Node], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._client, self._nodes, self._clock = client, nodes, clock
+        self._renewals: dict[str, tuple[str | None, float]] = {}  # What it says, and since when.
+
+    async def run(self) -> None:
         while True:
-            await asyncio.gather(self.poll(suspects()), asyncio.sleep(POLL_S))
+            try:
+                async for event in self._client.watch("Lease", "kube-node-lease", _ALL_QUIET_S):
+                    self.hear(event)
+            except REQUEST_ERRORS as error:
+                logger.warning("Could not watch the nodes' Leases: %r", error)
+                self._renewals.clear()  # The kubelets may have been shut out as well.
+            await asyncio.sleep(_RETRY_S)
 
-    async def poll(self, suspects: Collection[str]) -> None:
-        """Each call counts as POLL_S, however long the operator or the API server was away."""
-        if not suspects:
-            self.still_s, self._renewals, self._all_quiet_s = {}, {}, 0
-            return
-        others = (name for name, node in self._nodes.items() if node.ready and name not in suspects)
-        asked = [*suspects, *sorted(others, key=hash)[:_CONTROL_NODES]]
-        before = self._renewals
-        now = self._renewals = dict(zip(asked, await asyncio.gather(*map(self._renewal, asked)), strict=True))
-        compared = {name: now[name] == before[name] for name in asked if now[name] and before.get(name)}
-        self._all_quiet_s = self._all_quiet_s + POLL_S if all(compared.values()) else 0
-        self.still_s = {
-            name: self.still_s.get(name, 0) + POLL_S
-            for name in suspects
-            if compared.get(name) and self._all_quiet_s < _ALL_QUIET_S
-        }
+    def hear(self, event: Json) -> None:
+        lease, now = event["object"], self._clock()
+        node, renewal = lease["metadata"]["name"], lease["spec"].get("renewTime")
+        before, since = self._renewals.setdefault(node, (renewal, now))
+        if event["type"] == "DELETED":
+            del self._renewals[node]
+        elif renewal != before:
+            if now - since > _OVERDUE_S and self._most_are_overdue(now):
+                # It is the first to return from a fault that they shared, so all get their time afresh.
+                self._renewals = {other: (text, now) for other, (text, _) in self._renewals.items()}
+            self._renewals[node] = renewal, now
 
-    async def _renewal(self, node: str) -> str | None:
-        with contextlib.suppress(*REQUEST_ERRORS):
-            async with self._slots, asyncio.timeout(POLL_S):
-                lease = await self._client.get("Lease", "kube-node-lease", node)
-                return lease["spec"].get("renewTime") if lease else None
-        return None
+    def still_s(self, nodes: Iterable[str]) -> dict[str, float]:
+        """The age of each of these Leases that has missed a renewal which the other nodes have made."""
+        now = self._clock()
+        ages = {node: now - self._renewals[node][1] for node in nodes if node in self._renewals}
+        return {node: age for node, age in ages.items() if age > _OVERDUE_S and self._is_left_behind(node)}
+
+    def _most_are_overdue(self, now: float) -> bool:
+        return 2 * sum(now - at > _OVERDUE_S for _, at in self._renewals.values()) > len(self._renewals)
+
+    def _is_left_behind(self, node: str) -> bool:
+        """One witness is too few: the control plane's own node renews while all others are cut off."""
+        due_at = self._renewals[node][1] + _OVERDUE_S
+        renewed = [
+            at > due_at
+            for other, (_, at) in self._renewals.items()
+            if other != node and other in self._nodes and self._nodes[other].ready
+        ]
+        return any(renewed) and 2 * sum(renewed) >= len(renewed)
 
 
 class PodWarnings:
