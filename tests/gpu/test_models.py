@@ -6,13 +6,24 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoConfig
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from oarlock.config.engine import EngineConfig
 from oarlock.config.errors import StartError
-from oarlock.messages.requests import Request, Sampling
-from support.checkpoints import CONFIGS, VOCAB_SIZE, auto_class, tiny_checkpoint
-from support.offline import Ranks, generate
+from oarlock.messages.requests import Request, Sampling, Span
+from support.checkpoints import (
+    CONFIGS,
+    IMAGE_TOKEN,
+    VISION_END,
+    VISION_START,
+    VOCAB_SIZE,
+    auto_class,
+    tiny_checkpoint,
+)
+from support.media_inputs import noise
+from support.offline import Ranks, assert_late_masks_change_nothing, generate
 
 # The mean error of a log-probability.
 TOLERANCES = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.08}
@@ -32,6 +43,27 @@ def requests_of(lengths, max_tokens, **sampling):
     ]
 
 
+def image_request(rows, columns):
+    """The image's size is in tokens."""
+    length, data = rows * columns, noise(28 * columns, 28 * rows).tobytes()
+    return Request(
+        id=length,
+        prompt=[9, VISION_START, *[IMAGE_TOKEN] * length, VISION_END],
+        # transformers would take a generated image token for a part of an image.
+        sampling=Sampling(max_tokens=8, temperature=1.0, logprobs=0, logit_bias={IMAGE_TOKEN: -100}),
+        spans=[Span(start=2, length=length, digest=data[:32], data=data, grid=(1, 2 * rows, 2 * columns))],
+    )
+
+
+def image_inputs(folder, request, ids):
+    if not request.spans:
+        return {}
+    [span] = request.spans
+    image = Image.frombytes("RGB", (14 * span.grid[2], 14 * span.grid[1]), span.data)
+    pixels = Qwen2VLImageProcessorPil.from_pretrained(folder)(image, do_resize=False, return_tensors="pt")
+    return {**pixels, "mm_token_type_ids": (ids == IMAGE_TOKEN).int()}
+
+
 def config_of(folder, **settings):
     defaults = {"device": "cuda", "dtype": "float32", "num_gpu_blocks_override": 512, "max_model_len": 512}
     return EngineConfig(model=str(folder), **defaults | {"max_num_batched_tokens": 128} | settings)
@@ -48,7 +80,7 @@ def assert_matches_transformers(folder, requests, answers, dtype="float32", devi
         assert len(answer.tokens) == request.sampling.max_tokens
         with torch.no_grad():
             ids = torch.tensor([request.prompt + answer.tokens[:-1]], device=device)
-            logits = model(ids, use_cache=False).logits.cpu()
+            logits = model(ids, use_cache=False, **image_inputs(folder, request, ids)).logits.cpu()
         logprobs = logits[0, len(request.prompt) - 1 :].log_softmax(-1)
         expected = logprobs[range(len(answer.tokens)), answer.tokens]
         errors += (torch.tensor([entry.logprob for entry in answer.logprobs]) - expected).abs()
@@ -96,6 +128,24 @@ def test_graphs_give_the_tokens_of_eager_steps(checkpoint, family):
         generate(config_of(checkpoint(family), enforce_eager=flag), requests) for flag in (False, True)
     )
     assert [answer.tokens for answer in recorded] == [answer.tokens for answer in eager]
+
+
+@pytest.mark.gpu
+def test_late_masks_change_nothing(checkpoint):
+    with Ranks(config_of(checkpoint("jamba"))) as ranks:
+        assert_late_masks_change_nothing(ranks, list(range(7, 60)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])
+def test_images_match_transformers_and_compile_nothing(checkpoint, family, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    folder = checkpoint(family)
+    requests = [image_request(*size) for size in [(1, 1), (2, 2), (2, 4), (4, 8), (17, 16)]]
+    with Ranks(config_of(folder, dtype="bfloat16")) as ranks:
+        compiled = set(tmp_path.glob("*/*.cubin"))
+        assert_matches_transformers(folder, requests, ranks.generate(requests), "bfloat16")
+    assert compiled and set(tmp_path.glob("*/*.cubin")) == compiled
 
 
 @pytest.mark.gpu

@@ -55,7 +55,8 @@ def launch_all(kernels, tokens, decodes, offset):
     kernels.experts(x, torch.empty(tokens, 8), weight, weight, 2, True)
     kernels.causal_conv(x, torch.empty(4, HIDDEN), vector, vector, batch)
     kernels.selective_scan(x, x, torch.empty(16, HIDDEN), rows(16), rows(16), vector, x, vector, batch)
-    floats, logits = data(count, dtype=torch.float32), torch.empty(count, VOCABULARY)
+    floats = data(count, dtype=torch.float32)
+    logits = torch.empty(count, VOCABULARY + offset)[:, :VOCABULARY]
     kernels.keep_allowed(logits, data(count), data(count, VOCABULARY // 8, dtype=torch.uint8))
     kernels.sample(
         logits, Draws(floats, floats, data(count), floats, data(count, dtype=torch.int64), data(count))

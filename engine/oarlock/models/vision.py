@@ -1,7 +1,8 @@
 """transformers' vision tower. Every rank holds all of it, so an image needs no collective."""
 
 import importlib
-from typing import Any
+import math
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -42,12 +43,22 @@ class VisionTower:
         self.max_image_tokens = (
             self.processor.size.longest_edge // (config.patch_size * config.spatial_merge_size) ** 2
         )
+        if self.kernels.device.type == "cuda":
+            self._warm_up()
 
-    def blank_image(self) -> Span:
-        config = self.tower.config
-        side = 16 * config.spatial_merge_size
-        data = bytes(3 * (side * config.patch_size) ** 2)
-        return Span(start=0, length=16**2, digest=b"", data=data, grid=(1, side, side))
+    def _warm_up(self) -> None:
+        """A GPU has kernels for each small number of rows. None may be compiled under a request."""
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile for each new size of image
+        for columns in (1, 5, 17):
+            span = self.blank_image(1, columns)
+            self(span.data, cast(Grid, span.grid))
+
+    def blank_image(self, rows: int = 16, columns: int = 16) -> Span:
+        """Its size is in tokens."""
+        merge, size = self.tower.config.spatial_merge_size, self.tower.config.patch_size
+        grid = (1, rows * merge, columns * merge)
+        data = bytes(3 * math.prod(grid) * size**2)
+        return Span(start=0, length=rows * columns, digest=b"", data=data, grid=grid)
 
     def token_grid(self, grid: Grid) -> Grid:
         merge = self.tower.spatial_merge_size

@@ -20,13 +20,14 @@ INFINITY = tl.constexpr(float("inf"))
 
 def sample(gpu: Gpu, logits: Tensor, draws: Draws) -> Tensor:
     rows, vocabulary = logits.shape
+    logits = logits.contiguous()  # only some steps' rows are padded, and another stride would compile again
     tokens = logits.new_empty(rows, dtype=torch.int32)
     lanes = min(power_of_two(vocabulary), _MOST_LANES)
     gpu.launch(
         _sample,
         (rows,),
         *(logits, draws.temperature, draws.min_p, draws.top_k, draws.top_p, draws.seeds, draws.positions),
-        *(tokens, logits.stride(0)),
+        tokens,
         VOCABULARY=vocabulary,
         LANES=lanes,
         DEPTH=power_of_two(ceil_div(vocabulary, lanes)),
@@ -134,7 +135,6 @@ def _sample(
     seeds,
     positions,
     tokens,
-    logits_stride,
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -142,7 +142,7 @@ def _sample(
 ):
     take_turn(CHAINED)
     index = tl.program_id(0)
-    row = logits + index.to(tl.int64) * logits_stride
+    row = logits + index.to(tl.int64) * VOCABULARY
     lanes = tl.arange(0, LANES)
     lane_peaks, lane_tokens = tl.full((LANES,), -INFINITY, tl.float32), lanes
     for start in range(0, VOCABULARY, LANES):
