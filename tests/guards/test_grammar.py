@@ -109,6 +109,14 @@ def constraint(**fields):
     return read_constraint(msgspec.convert(fields, ConstraintFields))
 
 
+@pytest.mark.parametrize("closed", [False, True])
+def test_objects_can_be_closed_to_keys_that_they_do_not_list(model, closed):
+    schema = {"properties": {"in": {"properties": {}}, "any": {"type": "object"}}}
+    asked = constraint(structured_outputs={"json": schema, "disable_additional_properties": closed})
+    assert model.accepts(asked, '{"in": {}, "any": {"x": 1}}')
+    assert model.accepts(asked, '{"x": 1}') == model.accepts(asked, '{"in": {"x": 1}}') == (not closed)
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -119,6 +119,23 @@ def test_a_required_call_is_made_and_its_result_can_be_sent_back(client):
         assert "Rung" in prompt.text and "None" not in prompt.text
 
 
+@pytest.mark.parametrize(("tool_choice", "reason"), [("required", "tool_calls"), (BELL[0], "stop")])
+def test_no_stop_cuts_a_forced_call(client, tool_choice, reason):
+    brace = client.post("../tokenize", body={"prompt": "}"}, cast_to=httpx.Response).json()["tokens"]
+    request = answering(stop=["\n", "bell"], stop_token_ids=brace, parallel_tool_calls=False)
+    request |= {"tools": BELL, "tool_choice": tool_choice}
+    (whole,) = client.chat.completions.create(**request).choices
+    with client.chat.completions.stream(**request) as stream:
+        (joined,) = stream.get_final_completion().choices
+    for choice in (whole, joined):
+        (call,) = choice.message.tool_calls
+        assert (call.function.name, call.function.arguments, choice.finish_reason) == (
+            "ring_bell",
+            "{}",
+            reason,
+        )
+
+
 def test_tool_choice_none_makes_no_call_and_an_unknown_function_is_refused(client):
     assert not chat(client, 4, tools=BELL, tool_choice="none").message.tool_calls
     with pytest.raises(openai.BadRequestError, match="not in `tools`"):

@@ -197,7 +197,9 @@ def test_llm_takes_embeddings_images_and_constraints(vision_checkpoint, http, or
             {"prompt": text, "multi_modal_data": {"image": picture}},
         ]
         replies = llm.generate([*prompts, "Row or"], [greedy, greedy, greedy, choice], use_tqdm=False)
+        parts = [{"type": "image_pil", "image_pil": picture}, {"type": "text", "text": "What?"}]
+        [chatted] = llm.chat([{"role": "user", "content": parts}], greedy, use_tqdm=False)
     plain, embedded, seen, chosen = (reply.outputs[0] for reply in replies)
     assert embedded.token_ids == plain.token_ids
-    assert list(seen.token_ids) == served["choices"][0]["token_ids"]
+    assert seen.token_ids == chatted.outputs[0].token_ids == served["choices"][0]["token_ids"]
     assert chosen.text in ("oar", "sail")

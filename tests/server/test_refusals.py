@@ -145,6 +145,13 @@ def test_a_huge_message_is_refused(api, text):
     assert "maximum context length is 256" in api.refusal(CHAT, messages=user(text))["message"]
 
 
+def test_an_echo_counts_in_each_choice_though_the_prompt_is_cut(api):
+    messages = [{"role": "assistant", "content": "x" * 200_000}]
+    fields = {"messages": messages, "echo": True, "truncate_prompt_tokens": 5, "temperature": 1}
+    assert api.choice(CHAT, **fields)["message"]["content"].startswith(messages[0]["content"])
+    assert "--max-journal-bytes" in api.refusal(CHAT, 413, **fields, n=2048)["message"]
+
+
 def test_the_cap_on_choices_covers_prompts_times_n(api):
     assert "50000 choices" in api.refusal(prompt=["a"] * 500, n=100, temperature=1)["message"]
 

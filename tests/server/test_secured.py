@@ -1,5 +1,6 @@
 """A server with keys, TLS, small limits and its own defaults."""
 
+import contextlib
 import socket
 import ssl
 import subprocess
@@ -12,8 +13,9 @@ from oarlock.config.errors import StartError
 from oarlock.config.server import ServerConfig
 from oarlock.server.http.credentials import ApiKeys, tls_context
 from support.api import CHAT, COMPLETIONS, PATIENT, Api, user
-from support.servers import Server, serve
+from support.servers import Server, serve, wait_for
 
+CIPHER = "ECDHE-ECDSA-CHACHA20-POLY1305"
 NAME = 'a "quoted"\\ 100%\nname'
 
 
@@ -42,6 +44,7 @@ def server(tiny, folder):
     flags = (
         *("--api-key", "from-flag", "--api-key-file", folder / "keys", "--enable-log-requests"),
         *("--ssl-certfile", folder / "cert.pem", "--ssl-keyfile", folder / "key.pem"),
+        *("--ssl-ciphers", CIPHER),
         *("--max-num-queued-reqs", 4, "--max-body-bytes", 100_000, "--num-gpu-blocks-override", 32),
         *("--override-generation-config", '{"temperature": 0, "max_new_tokens": 12}'),
         *("--chat-template", folder / "template.jinja", "--trust-request-chat-template"),
@@ -105,6 +108,19 @@ def test_the_certificate_follows_its_files(server, trust, folder):
         connect(server, trust).choice()
 
 
+def test_tls_1_2_has_only_the_listed_ciphers(server, trust):
+    def negotiate():
+        with trust.wrap_socket(socket.socket(), server_hostname="127.0.0.1") as connection:
+            connection.connect(("127.0.0.1", server.port))
+            return connection.cipher()[0]
+
+    trust.maximum_version = ssl.TLSVersion.TLSv1_2
+    assert negotiate() == CIPHER
+    trust.set_ciphers("ECDHE-ECDSA-AES256-GCM-SHA384")
+    with pytest.raises((ssl.SSLError, ConnectionResetError)):
+        negotiate()
+
+
 def test_unusable_credentials_end_the_start(tiny, tmp_path):
     (tmp_path / "empty").touch()
     with pytest.raises(StartError, match="holds no key"):
@@ -130,6 +146,25 @@ def test_a_full_queue_answers_503_until_there_is_room(api):
 def test_a_body_of_unstated_length_is_bounded_too(api):
     assert api.http.post(COMPLETIONS, content=(b" " * 10_000 for _ in range(11))).status_code == 413
     assert api.http.post(COMPLETIONS, content=iter([b" " * 90_000, b'{"prompt": "a"}'])).status_code == 200
+
+
+def test_stalled_uploads_hold_up_only_large_bodies_and_only_while_they_last(api, server, trust):
+    head = b"POST /tokenize HTTP/1.1\r\nAuthorization: Bearer from-flag\r\nContent-Length: 100000\r\n\r\n"
+
+    def stall_one_more():
+        connection = uploads.enter_context(trust.wrap_socket(socket.socket(), server_hostname="127.0.0.1"))
+        connection.connect(("127.0.0.1", server.port))
+        connection.sendall(head + b" " * 60_000)
+        return large_request_and_large_answer() == [(503, "1")] * 2
+
+    def large_request_and_large_answer():
+        answers = [api.post(user="x" * 70_000), api.http.post("/detokenize", json={"tokens": [1] * 10_000})]
+        return [(answer.status_code, answer.headers.get("retry-after")) for answer in answers]
+
+    with contextlib.ExitStack() as uploads:
+        wait_for(stall_one_more, "the room to fill")
+        assert api.choice()
+    wait_for(lambda: large_request_and_large_answer() == [(200, None)] * 2, "the room to be given back")
 
 
 def test_the_advertised_context_is_what_the_pool_holds(api):

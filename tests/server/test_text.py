@@ -1,5 +1,6 @@
 """Tokenizing, templates and detokenizing, against transformers and tokenizers."""
 
+import asyncio
 import json
 import shutil
 from pathlib import Path
@@ -13,9 +14,11 @@ from hypothesis import strategies as st
 from oarlock.config.errors import StartError
 from oarlock.config.server import ServerConfig
 from oarlock.server.admission.defaults import read_defaults
+from oarlock.server.helpers import pool
 from oarlock.server.text.stream import TextOptions, TextStream
 from oarlock.server.text.template import Conversation, render
 from oarlock.server.text.tokenizer import Tokenizer, TokenizerSource
+from oarlock.server.text.work import TextWork
 from support.api import SMOLLM
 
 SEEDED = settings(max_examples=200, derandomize=True, deadline=None)
@@ -148,3 +151,18 @@ def test_defaults_come_from_the_generation_config_unless_it_is_ignored(tmp_path)
     assert read(override_generation_config={"max_new_tokens": 5}) == ([0.6, 20, 1], 5, 5, [2, 7, 8])
     with pytest.raises(StartError, match="top_p"):
         read(override_generation_config={"top_p": 7})
+
+
+def test_large_texts_that_each_fit_the_helpers_memory_are_all_tokenized(byte_level, monkeypatch):
+    monkeypatch.setattr(pool, "free_memory_bytes", lambda: 1500 << 20)
+
+    async def tokenize():
+        work = TextWork(byte_level)
+        try:
+            return await asyncio.gather(
+                *(work.encode(["river " * 100_000], False, "prompt") for _ in range(4))
+            )
+        finally:
+            work.close()
+
+    assert [len(tokens) for [tokens] in asyncio.run(tokenize())] == [100_001] * 4

@@ -6,7 +6,7 @@ BODY_TIMEOUT_S = 120.0
 IDLE_CONNECTION_TIMEOUT_S = 120  # above proxies' own, so that they close first and lose no request
 UNREAD_TIMEOUT_S = 300
 MAX_UNQUEUED_REQUESTS = 1024  # open beyond --max-num-queued-reqs: being read, admitted or written
-NUM_LARGEST_BODIES = 8  # bodies being read or admitted share this many times --max-body-bytes
+NUM_LARGEST_BODIES = 8  # bodies that the journal does not count share this many times --max-body-bytes
 SMALL_BODY_BYTES = 64 << 10  # never refused for want of that room
 
 MAX_JSON_DEPTH = 64
@@ -18,7 +18,7 @@ MAX_CHOICES = 2048  # prompts times n
 MAX_MESSAGES = 8192
 MAX_MESSAGE_PARTS = 16384  # content parts and tool calls, in all messages
 MAX_TOKENIZED = 2_000_000
-MAX_RENDERED_CHARS = 64 << 20
+MAX_TEXT_CHARS = 64 << 20  # that a template or token ids may yield
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
@@ -31,4 +31,7 @@ MAX_LOGPROBS_PER_TOKEN = 50_000  # choices times alternatives; one choice may al
 # Text work up to these sizes takes a few milliseconds and is done on the event loop. More goes to a helper.
 INLINE_CHARS = 16_384
 INLINE_ITEMS = 128
+# Tokenizing takes hundreds of bytes a character. Larger texts take turns, so that none is refused for the
+# memory that another uses, and the other helpers stay free for ordinary prompts.
+LARGE_TEXT_CHARS = 128 << 10
 TEXT_DEADLINE_S = 10.0

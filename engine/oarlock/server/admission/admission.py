@@ -5,6 +5,7 @@ import random
 import time
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from oarlock.config.server import ServerConfig
@@ -85,6 +86,9 @@ class Admission:
         plan = self._reply_format.plan(tools, constraint, chat.text[-100:])
         prompt = await self._chat_prompt(chat, body)
         body = replace(body, max_tokens=getattr(body, param))
+        if plan.constraint and plan.constraint.kind == "tools":
+            # The grammar ends a forced call. A stop could only cut it, even at the format's own newlines.
+            body = replace(body, stop=[], stop_token_ids=[])
         logprobs = body.top_logprobs if body.logprobs else None
         order = await self.order(body, [prompt], logprobs, plan.constraint, unset_max_tokens, plan.markers)
         return order, plan
@@ -146,6 +150,7 @@ class Admission:
                 )
                 for choice in range(body.n)
             ]
+        echoed = [body.echoed_text] if isinstance(body, ChatBody) else [p.text for p in fitted if body.echo]
         special_ids = self.text.tokenizer.special_ids_but(markers)
         return Order(
             prompts=fitted,
@@ -157,6 +162,7 @@ class Admission:
             ),
             constraint=constraint,
             named_stop_ids=frozenset(body.stop_token_ids),
+            echo_bytes=body.n * len(msgspec.json.encode(echoed)),
         )
 
     def close(self) -> None:

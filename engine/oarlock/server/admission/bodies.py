@@ -153,6 +153,19 @@ class ChatBody(GenerationBody, kw_only=True):
     include_reasoning: bool = True
     return_prompt_text: bool = False
 
+    @property
+    def answer_role(self) -> str:
+        return "assistant" if self.add_generation_prompt else self.messages[-1].role
+
+    @property
+    def echoed_text(self) -> str:
+        last = self.messages[-1]
+        if not self.echo or last.role != self.answer_role:
+            return ""
+        parts = [last.content] if isinstance(last.content, str) else last.content or []
+        texts = [part.text if isinstance(part, TextPart) else part for part in parts]
+        return "\n".join(text for text in texts if isinstance(text, str))
+
 
 class TokenizeBody(ModelBody, kw_only=True):
     """With `messages`, the fields of a chat that shape its prompt apply too."""

@@ -19,6 +19,7 @@ class Order(Struct, frozen=True, kw_only=True):
     text_options: TextOptions
     constraint: Constraint | None
     named_stop_ids: frozenset[int]  # those that `stop_reason` reports, unlike the model's end tokens
+    echo_bytes: int = 0  # of the request's own text, which the answer repeats in each choice
 
     @property
     def n(self) -> int:

@@ -19,6 +19,7 @@ class Constraint(Struct, frozen=True):
     param: str  # the field that it came from
     whitespace_pattern: str | None = None
     reasoning: Literal["open", "possible"] | None = None  # where the prompt leaves the model
+    closes_objects: bool = False  # to keys that their `properties` do not list
 
 
 class StructuredOutputsParams(Struct, kw_only=True):
@@ -32,6 +33,7 @@ class StructuredOutputsParams(Struct, kw_only=True):
     structural_tag: str | None = None
     whitespace_pattern: str | None = None
     disable_additional_properties: bool | None = None
+    disable_any_whitespace: bool | None = None  # whitespace is fixed anyway, without a pattern
 
 
 class JsonSchemaFormat(Struct, kw_only=True):
@@ -62,11 +64,6 @@ ANY_OBJECT = {"type": "object"}
 
 def read_constraint(fields: ConstraintFields) -> Constraint | None:
     options = fields.structured_outputs or StructuredOutputsParams()
-    if options.disable_additional_properties:
-        raise BadRequest(
-            "`disable_additional_properties` is not supported: set `additionalProperties` in the schema.",
-            "structured_outputs.disable_additional_properties",
-        )
     candidates: list[tuple[str, Kind, object]] = [
         ("response_format", *_read_response_format(fields.response_format)),
         ("structured_outputs.json", "json", options.json),
@@ -99,8 +96,9 @@ def read_constraint(fields: ConstraintFields) -> Constraint | None:
     if value == []:
         raise BadRequest(f"`{param}` must not be empty.", param)
     whitespace_pattern = options.whitespace_pattern or fields.guided_whitespace_pattern
+    source = value if isinstance(value, str) else to_json(value, param)
     return Constraint(
-        kind, value if isinstance(value, str) else to_json(value, param), param, whitespace_pattern
+        kind, source, param, whitespace_pattern, closes_objects=bool(options.disable_additional_properties)
     )
 
 

@@ -14,10 +14,10 @@ _HOLD_NAMED_SCHEMAS = ("$defs", "definitions", "patternProperties", "properties"
 _RULE_OUT_NOTHING = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 
 
-def respell(schema: Any) -> Any:
+def respell(schema: Any, closes_objects: bool) -> Any:
     """Every text that fits the result fits the schema. What is malformed is left for llguidance to name."""
     if isinstance(schema, list):
-        return [respell(item) for item in schema]
+        return [respell(item, closes_objects) for item in schema]
     if not isinstance(schema, dict):
         return schema
     if schema.get("not") == {}:
@@ -27,14 +27,16 @@ def respell(schema: Any) -> Any:
         if (keyword, value) in _RULE_OUT_NOTHING or (keyword == "format" and value not in ENFORCED_FORMATS):
             continue
         if keyword in _HOLD_SCHEMAS:
-            value = respell(value)
+            value = respell(value, closes_objects)
         elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
-            value = {name: respell(item) for name, item in value.items()}
+            value = {name: respell(item, closes_objects) for name, item in value.items()}
         elif keyword in ("maximum", "exclusiveMaximum") and isinstance(value, int | float):
             value = min(value, MAX_BOUND)
         elif keyword in ("minimum", "exclusiveMinimum") and isinstance(value, int | float):
             value = max(value, -MAX_BOUND)
         result[keyword] = value
+    if closes_objects and result.keys() & {"properties", "patternProperties"}:
+        result.setdefault("additionalProperties", False)
     match result:
         case {"discriminator": {"propertyName": str(tag)}, "oneOf": list(options)}:
             # A tag with a default is optional, and then nothing would tell the options apart.

@@ -55,11 +55,19 @@ def translate(constraint: Constraint, tokenizer: LLTokenizer) -> str:
 def _parts(constraint: Constraint, tokenizer: LLTokenizer) -> list[Part]:
     match constraint.kind:
         case "json":
-            return [_json_part(json.loads(constraint.source), constraint.whitespace_pattern)]
+            return [
+                _json_part(
+                    json.loads(constraint.source), constraint.whitespace_pattern, constraint.closes_objects
+                )
+            ]
         case "tools":
             return _forced_calls(msgspec.json.decode(constraint.source, type=ForcedCalls), tokenizer)
         case "structural_tag":
-            return _tagged_text(msgspec.json.decode(constraint.source, type=StructuralTag), tokenizer)
+            return _tagged_text(
+                msgspec.json.decode(constraint.source, type=StructuralTag),
+                constraint.closes_objects,
+                tokenizer,
+            )
         case "choice":
             choices = json.loads(constraint.source)
             return [{"lark_grammar": "start: " + " | ".join(_quote(choice) for choice in choices)}]
@@ -70,13 +78,13 @@ def _parts(constraint: Constraint, tokenizer: LLTokenizer) -> list[Part]:
             return [{"lark_grammar": gbnf_to_lark(source) if GBNF_RULE.search(source) else source}]
 
 
-def _json_part(schema: object, whitespace_pattern: str | None = None) -> Part:
+def _json_part(schema: object, whitespace_pattern: str | None = None, closes_objects: bool = False) -> Part:
     if schema is True:
         schema = {}
     if not isinstance(schema, dict):
         raise ValueError("a JSON schema must be an object")
     options = {"whitespace_pattern": whitespace_pattern} if whitespace_pattern else FIXED_WHITESPACE
-    return {"json_schema": respell({"x-guidance": options} | schema)}
+    return {"json_schema": respell({"x-guidance": options} | schema, closes_objects)}
 
 
 def _forced_calls(calls: ForcedCalls, tokenizer: LLTokenizer) -> list[Part]:
@@ -92,14 +100,14 @@ def _forced_calls(calls: ForcedCalls, tokenizer: LLTokenizer) -> list[Part]:
     return [{"lark_grammar": lark}, *parts]
 
 
-def _tagged_text(tag: StructuralTag, tokenizer: LLTokenizer) -> list[Part]:
+def _tagged_text(tag: StructuralTag, closes_objects: bool, tokenizer: LLTokenizer) -> list[Part]:
     """Free text, in which a trigger must go on to one of the structures that begin with it."""
     parts, rules = [], []
     for index, structure in enumerate(tag.structures):
         trigger = next((text for text in tag.triggers if text and structure.begin.startswith(text)), None)
         if trigger is None:
             raise ValueError(f"no trigger starts {structure.begin!r}")
-        parts.append({"name": f"body_{index}"} | _json_part(structure.schema))
+        parts.append({"name": f"body_{index}"} | _json_part(structure.schema, None, closes_objects))
         rules.append(_text_until(f"lead_{index}", trigger, tokenizer))
         rest = _literal(structure.begin.removeprefix(trigger), tokenizer)
         rules.append(f"tag_{index}: lead_{index} {rest} @body_{index} {_literal(structure.end, tokenizer)}")

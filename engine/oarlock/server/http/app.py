@@ -66,7 +66,7 @@ class _App(FastAPI):
 
 def create_app(frontend: Frontend) -> FastAPI:
     routes, app = Routes(frontend), _App()
-    app.root_path = frontend.config.root_path  # paths then work with and without it
+    app.root_path = frontend.config.root_path.rstrip("/")  # paths then work with and without it
     app.add("GET", "/metrics", routes.metrics)
     app.add("GET", "/health", routes.health)
     app.add(

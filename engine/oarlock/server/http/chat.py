@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import UNSET
 
-from oarlock.server.admission.bodies import ChatBody, TextPart
+from oarlock.server.admission.bodies import ChatBody
 from oarlock.server.http.reply import Context, Reply
 from oarlock.server.http.shapes import (
     ChatChoice,
@@ -32,12 +32,7 @@ class ChatReply(Reply):
             self.num_prompt_top = body.top_logprobs
         self._parsers = [plan.parser() for _ in self.job.choices]
         self._is_plain = not (plan.reasoning or plan.call_format)
-        last = body.messages[-1]
-        self._role = "assistant" if body.add_generation_prompt else last.role
-        parts = [last.content] if isinstance(last.content, str) else last.content or []
-        texts = [part.text if isinstance(part, TextPart) else part for part in parts]
-        echoes = body.echo and last.role == self._role
-        self._echo = "\n".join(text for text in texts if isinstance(text, str)) if echoes else ""
+        self._role, self._echo = body.answer_role, body.echoed_text
 
     async def whole_choice(self, choice: Choice, pieces: list[Piece]) -> ChatChoice:
         parser = self._parsers[choice.index]

@@ -24,9 +24,10 @@ _PRINTABLE = string.punctuation + " "
 
 
 class BodyRoom:
-    """The bytes of all bodies that are being read or admitted."""
+    """For what the journal does not count: requests until they are admitted, and the tokenizer's answers."""
 
-    num_bytes = 0
+    def __init__(self, num_bytes: int) -> None:
+        self.num_free_bytes = num_bytes
 
 
 class Exchange:
@@ -34,6 +35,7 @@ class Exchange:
 
     def __init__(self, request_id: bytes | None, room: BodyRoom) -> None:
         self._room = room
+        self._num_held_bytes = 0
         self.arrived_at = time.monotonic()
         self.headers_id = request_id.decode(errors="replace") if request_id else None
         self.request_id = self.headers_id or uuid.uuid4().hex
@@ -41,13 +43,16 @@ class Exchange:
         self.body = bytearray()
         self.cleanup = contextlib.AsyncExitStack()  # unwound on every exit path
 
-    def add_to_body(self, data: bytes) -> None:
-        self.body += data
-        self._room.num_bytes += len(data)
+    def hold(self, num_bytes: int) -> None:
+        """Takes room until `drop_body`. The last to get any may overdraw it, so whatever comes alone fits."""
+        if self._num_held_bytes + num_bytes > limits.SMALL_BODY_BYTES and self._room.num_free_bytes <= 0:
+            raise Unavailable("The server is full: too many large bodies are being read or written.")
+        self._num_held_bytes += num_bytes
+        self._room.num_free_bytes -= num_bytes
 
     def drop_body(self) -> None:
-        self._room.num_bytes -= len(self.body)
-        self.body = bytearray()
+        self._room.num_free_bytes += self._num_held_bytes
+        self._num_held_bytes, self.body = 0, bytearray()
 
     @property
     def printable_id(self) -> str:
@@ -59,7 +64,10 @@ class Gate:
         self._app = app
         self._frontend = frontend
         self._keys = ApiKeys(frontend.config)
-        self._room = BodyRoom()
+        self._room = BodyRoom(limits.NUM_LARGEST_BODIES * frontend.config.max_body_bytes)
+        self._open_paths = {
+            root + path for root in ("", frontend.config.root_path.rstrip("/")) for path in OPEN_PATHS
+        }
         self._num_open = 0
         self._turnstile = asyncio.Semaphore(ADMISSIONS_PER_TURN)
         self.is_idle = asyncio.Event()
@@ -69,7 +77,6 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         exchange = scope["exchange"] = Exchange(headers.get(b"x-request-id"), self._room)
-        path = scope["path"].removeprefix(self._frontend.config.root_path)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -83,7 +90,7 @@ class Gate:
                 message = {"type": "http.response.body"}
             await send(message)
 
-        if path in OPEN_PATHS:
+        if scope["path"] in self._open_paths:
             await self._app(scope, receive, send_with_headers)
             return
         self._num_open += 1
@@ -126,10 +133,8 @@ class Gate:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         return False
-                    exchange.add_to_body(message["body"])
-                    is_large = len(exchange.body) > limits.SMALL_BODY_BYTES
-                    if is_large and self._room.num_bytes > limits.NUM_LARGEST_BODIES * max_bytes:
-                        raise Unavailable("The server is full: too many large bodies are being read.")
+                    exchange.hold(len(message["body"]))
+                    exchange.body += message["body"]
                     if not message["more_body"] and len(exchange.body) <= max_bytes:
                         return True
         except TimeoutError:

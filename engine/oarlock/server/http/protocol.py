@@ -31,7 +31,6 @@ class BoundedProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         while data:
             try:
                 self.parser.feed_data(data)
@@ -48,10 +47,13 @@ class BoundedProtocol(HttpToolsProtocol):
                 self.send_400_response(f"The request's headers pass the limit of {MAX_HEAD_BYTES} bytes.")
 
     def on_message_begin(self) -> None:
+        # Only a request ends the idle time: the rest of a body that was refused does not.
+        self._unset_keepalive_if_required()
         super().on_message_begin()
         self._expect_head()
 
     def on_headers_complete(self) -> None:
+        self._unset_keepalive_if_required()  # an earlier answer may have ended meanwhile
         self._end_head()
         if self.parser.get_method() == b"CONNECT":  # an upgrade whatever its headers
             raise ValueError("This is no proxy.")

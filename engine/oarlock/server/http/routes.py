@@ -57,14 +57,14 @@ class Routes:
             add_special_tokens = body.add_special_tokens is not False
             [tokens] = await admission.text.encode([body.prompt], add_special_tokens, "prompt")
         names = await admission.text.names(tokens, "return_token_strs") if body.return_token_strs else None
-        return json_response(shapes.Tokenized(len(tokens), admission.capacity.max_model_len, tokens, names))
+        return _held(request, shapes.Tokenized(len(tokens), admission.capacity.max_model_len, tokens, names))
 
     async def detokenize(self, request: Request) -> Response:
         """The text of token ids."""
         model, fields = self._read(request.scope["exchange"])
         tokens = read_body(fields, DetokenizeBody).tokens
         check_token_ids(tokens, model.admission.capacity.vocab_size, "tokens")
-        return json_response(shapes.Detokenized(await model.admission.text.decode(tokens, "tokens")))
+        return _held(request, shapes.Detokenized(await model.admission.text.decode(tokens, "tokens")))
 
     async def models(self) -> Response:
         """The names of the served model."""
@@ -132,3 +132,10 @@ class Routes:
         limit = self._model().admission.capacity.max_model_len
         root = self._frontend.engine.model
         return shapes.ModelCard(id=name, created=self._started, root=root, max_model_len=limit)
+
+
+def _held(request: Request, answer: object) -> Response:
+    """An answer may be many times its request, and its client may be slow to read it."""
+    response = json_response(answer)
+    request.scope["exchange"].hold(len(response.body))
+    return response

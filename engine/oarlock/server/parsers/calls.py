@@ -171,9 +171,10 @@ class CallParser:
                 depth += (char in "{[") - (char in "}]")
             if (depth or in_string) and not escaped:
                 self._pass_over(PLAIN_JSON)
-            if streamed:
+            has_ended = not depth and not in_string and char in '"}]'
+            if streamed and (has_ended or self._at == len(self._text)):  # each addition copies them
                 self._add_arguments(self._take())
-            if not depth and not in_string and char in '"}]':
+            if has_ended:
                 break
         return self._text[self._taken + start : self._at]
 

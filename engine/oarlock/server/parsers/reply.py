@@ -22,11 +22,16 @@ class ReplyParser:
     """For one choice."""
 
     def __init__(
-        self, reasoning: ReasoningParser | None, calls: CallParser | None, max_calls: int | None
+        self,
+        reasoning: ReasoningParser | None,
+        calls: CallParser | None,
+        max_calls: int | None,
+        is_named: bool,
     ) -> None:
         self._reasoning = reasoning
         self._calls = calls
         self._max_calls = max_calls
+        self._is_named = is_named
 
     def feed(self, text: str, final: bool = False) -> Delta:
         thought = ""
@@ -45,7 +50,9 @@ class ReplyParser:
         return delta
 
     def finish_reason(self, reason: str) -> str:
-        return "tool_calls" if reason == "stop" and self._calls and self._calls.num_calls else reason
+        """As in OpenAI's API, a call that the request named just stops."""
+        has_chosen = self._calls and self._calls.num_calls and not self._is_named
+        return "tool_calls" if reason == "stop" and has_chosen else reason
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ class ReplyPlan:
     call_format: CallFormat | None = None
     names: frozenset[str] = frozenset()
     max_calls: int | None = None
+    is_named: bool = False
 
     @property
     def markers(self) -> frozenset[str]:
@@ -67,7 +75,7 @@ class ReplyPlan:
     def parser(self) -> ReplyParser:
         reasoning = ReasoningParser(self.reasoning) if self.reasoning else None
         calls = CallParser(self.call_format, self.names) if self.call_format else None
-        return ReplyParser(reasoning, calls, self.max_calls)
+        return ReplyParser(reasoning, calls, self.max_calls, self.is_named)
 
 
 class ReplyFormat:
@@ -84,9 +92,10 @@ class ReplyFormat:
     def plan(self, fields: ToolFields, constraint: Constraint | None, prompt_tail: str) -> ReplyPlan:
         functions = {tool.function.name: tool.function for tool in fields.tools or []}
         choice = fields.tool_choice or "auto"
-        max_calls = 1 if fields.parallel_tool_calls is False or isinstance(choice, Tool) else None
+        is_named = isinstance(choice, Tool)
+        max_calls = 1 if fields.parallel_tool_calls is False or is_named else None
         call_format = None
-        if isinstance(choice, Tool) or choice == "required":
+        if is_named or choice == "required":
             # A response format describes the final answer, which a turn that must call does not give.
             call_format = self._call_format or PLAIN
             constraint = _force(_chosen(functions, choice), call_format, max_calls)
@@ -101,7 +110,7 @@ class ReplyFormat:
         reasoning = reasoning_after(prompt_tail) if self._reasons else None
         if constraint:
             constraint = structs.replace(constraint, reasoning=reasoning)
-        return ReplyPlan(constraint, reasoning, call_format, frozenset(functions), max_calls)
+        return ReplyPlan(constraint, reasoning, call_format, frozenset(functions), max_calls, is_named)
 
 
 def _taught_by(template: str) -> CallFormat | None:

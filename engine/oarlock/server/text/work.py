@@ -1,5 +1,8 @@
 """Tokenizing and templating, whose cost the client chooses: small jobs run here, others in a helper."""
 
+import asyncio
+import contextlib
+
 import msgspec
 
 from oarlock.server.errors import BadRequest
@@ -7,7 +10,8 @@ from oarlock.server.helpers.pool import Helpers
 from oarlock.server.limits import (
     INLINE_CHARS,
     INLINE_ITEMS,
-    MAX_RENDERED_CHARS,
+    LARGE_TEXT_CHARS,
+    MAX_TEXT_CHARS,
     MAX_TOKENIZED,
     TEXT_DEADLINE_S,
 )
@@ -31,7 +35,10 @@ def _encode(texts: list[str], add_special_tokens: bool) -> list[list[int]]:
 
 
 def _decode(ids: list[int]) -> str:
-    return _helpers_tokenizer.decode(ids)
+    text = _helpers_tokenizer.decode(ids)
+    if len(text) > MAX_TEXT_CHARS:
+        raise BadRequest(f"The tokens spell more than {MAX_TEXT_CHARS} characters.")
+    return text
 
 
 def _names(ids: list[int]) -> list[str]:
@@ -40,8 +47,8 @@ def _names(ids: list[int]) -> list[str]:
 
 def _render(conversation_json: bytes) -> str:
     text = template.render(msgspec.json.decode(conversation_json, type=Conversation))
-    if len(text) > MAX_RENDERED_CHARS:
-        raise BadRequest(f"The chat renders to more than {MAX_RENDERED_CHARS} characters.", "messages")
+    if len(text) > MAX_TEXT_CHARS:
+        raise BadRequest(f"The chat renders to more than {MAX_TEXT_CHARS} characters.", "messages")
     return text
 
 
@@ -49,13 +56,16 @@ class TextWork:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._helpers = Helpers(_set_up_helper, tokenizer.source)
+        self._large_text = asyncio.Lock()
 
     async def encode(self, texts: list[str], add_special_tokens: bool, param: str) -> list[list[int]]:
-        if len(texts) <= INLINE_ITEMS and sum(map(len, texts)) <= INLINE_CHARS:
+        num_chars = sum(map(len, texts))
+        if len(texts) <= INLINE_ITEMS and num_chars <= INLINE_CHARS:
             return [self.tokenizer.encode(text, add_special_tokens) for text in texts]
-        return await self._helpers.run(
-            _encode, texts, add_special_tokens, deadline_s=TEXT_DEADLINE_S, param=param
-        )
+        async with self._large_text if num_chars > LARGE_TEXT_CHARS else contextlib.nullcontext():
+            return await self._helpers.run(
+                _encode, texts, add_special_tokens, deadline_s=TEXT_DEADLINE_S, param=param
+            )
 
     async def decode(self, ids: list[int], param: str) -> str:
         if len(ids) <= INLINE_CHARS:
