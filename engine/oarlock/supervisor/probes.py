@@ -1,6 +1,7 @@
 """The probe port: /livez, /readyz and /status. It runs on threads, so no client can delay a heartbeat."""
 
 import contextlib
+import io
 import socket
 import threading
 import time
@@ -16,7 +17,9 @@ from oarlock.group.messages import Status
 
 _REPEAT_S = 0.7  # with the tick that it waits for, under a second
 _LOOP_TIMEOUT_S = 5
-_MAX_THREADS = 256  # so that clients cannot use up the descriptors that a restart needs
+# So that clients cannot use up the descriptors that a restart needs, or the memory.
+_MAX_CLIENTS = 128
+_MAX_HEAD_BYTES = 1 << 14
 
 
 class Probes(ThreadingHTTPServer):
@@ -28,6 +31,7 @@ class Probes(ThreadingHTTPServer):
         self.available = False
         self.published = threading.Condition()
         self.published_at = time.monotonic()
+        self.clients: list[socket.socket] = []  # oldest first; guarded by `published`
         threading.Thread(target=self.serve_forever, args=[None], name="probes", daemon=True).start()
 
     def publish(self, status: Status, available: bool) -> None:
@@ -35,13 +39,24 @@ class Probes(ThreadingHTTPServer):
             self.status, self.available, self.published_at = status, available, time.monotonic()
             self.published.notify_all()
 
-    def verify_request(self, request: object, client_address: object) -> bool:
-        return threading.active_count() < _MAX_THREADS
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """The oldest client makes room: a probe is brief, and a watcher comes back."""
+        with self.published:
+            self.clients.append(request)
+            if len(self.clients) > _MAX_CLIENTS:
+                with contextlib.suppress(OSError):
+                    self.clients.pop(0).shutdown(socket.SHUT_RDWR)
+                self.published.notify_all()
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        with self.published, contextlib.suppress(ValueError):
+            self.clients.remove(request)
+        super().close_request(request)
 
     def loop_runs(self) -> bool:
-        with self.published:
-            fresh = time.monotonic() - self.published_at < _LOOP_TIMEOUT_S
-            return fresh or self.published.wait(1)  # the whole machine may have paused
+        with self.published:  # it waits, because the whole machine may have paused
+            return self.published.wait_for(lambda: time.monotonic() - self.published_at < _LOOP_TIMEOUT_S, 1)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -50,6 +65,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def handle(self) -> None:
         with contextlib.suppress(OSError, ValueError):  # the client left, or sent no URL
+            head = bytearray()
+            with self.rfile:
+                while (line := self.rfile.readline(_MAX_HEAD_BYTES - len(head))).strip():
+                    head += line
+            self.rfile = io.BytesIO(head)
             super().handle()
 
     def do_GET(self) -> None:
@@ -93,6 +113,7 @@ class _Handler(BaseHTTPRequestHandler):
                 while (
                     _gist(self.server.status) == _gist(sent)
                     and self.server.published_at < sent_at + _REPEAT_S
+                    and self.connection in self.server.clients
                 ):
                     self.server.published.wait()
 
