@@ -4,9 +4,11 @@ import hashlib
 import json
 import logging
 import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
@@ -15,6 +17,9 @@ from oarlock.config import hub as hub_module
 from oarlock.config.checkpoint import fetch, pin
 from oarlock.config.engine import EngineConfig
 from oarlock.config.errors import StartError
+from oarlock.config.recovery import MemberConfig
+from oarlock.group.children import ChildLaunch
+from oarlock.supervisor import fetch as fetcher
 
 NAME, TOKEN = "crew/eight", "hf_accepted"
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -177,6 +182,24 @@ def test_outage_before_the_only_weight_file_arrived_is_not_permanent(hub):
     hub.outage = 503
     with pytest.raises(ConnectionError, match=r"lacks model\.safetensors"):
         start()
+
+
+@pytest.mark.parametrize(
+    ("model", "outage_s", "waits_s", "outcome"),
+    [(NAME, 3, [1, 3], "Fetched"), (NAME, 60, [1, 3, 9], "Raised"), ("crew/none", 1, [1], "Refused")],
+)
+def test_a_member_tries_again_through_an_outage_only(hub, monkeypatch, model, outage_s, waits_s, outcome):
+    def sleep(seconds):
+        waited.append(seconds)
+        hub.outage = 503 if sum(waited) < outage_s else None
+
+    hub.outage, waited = 503, []
+    monkeypatch.setattr(fetcher, "time", SimpleNamespace(sleep=sleep))
+    launch = ChildLaunch(engine=EngineConfig(model=model), member=MemberConfig(), channel_fd=-1)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        result = fetcher._fetch(launch, theirs)
+    assert (waited, getattr(result, "kind", type(result).__name__)) == (waits_s, outcome)
 
 
 def test_quantized_checkpoint_is_refused_before_its_weights_are_fetched(hub):

@@ -1,5 +1,7 @@
 """Starts that fail, and groups that give up."""
 
+import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -7,8 +9,11 @@ import socket
 
 import httpx
 
-from support.faults import Faults, Stream
+from support.faults import Faults, Stream, child_process
 from support.servers import Server, free_port, group_flags, is_running, serve, wait_for
+
+IMPATIENT = {"INJECTED_IMPATIENCE": "1"}
+PTRACE_SEIZE = 0x4206
 
 
 def refusal(server):
@@ -89,3 +94,38 @@ def test_a_stream_that_outlasts_the_drain_gets_an_error(llama, faults):
         assert stream.wait().error["code"] == 503
         assert server.process.wait(60) == 0
         assert not any(map(is_running, descendants))
+
+
+def test_a_drain_ends_in_time_though_the_api_process_hangs(llama, faults):
+    flags = ("--shutdown-timeout", 0.5, "--stalled-timeout", 600)
+    with serve(llama, *flags, env=faults.env | IMPATIENT) as server, faults.paced():
+        stream = Stream(server.url, {"prompt": "A", "max_tokens": 2000, "ignore_eos": True}).flowing()
+        descendants = server.descendants()
+        child_process(server, "oarlock.server").send_signal(signal.SIGUSR2)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert server.termination_log.read_text() == "The drain ran out of time."
+        assert stream.wait().error
+        wait_for(lambda: not any(map(is_running, descendants)), "every child to end")
+
+
+@contextlib.contextmanager
+def traced(pid):
+    """Its parent hears of its death only after its tracer has, as if it were stuck in a driver."""
+    assert ctypes.CDLL(None).ptrace(PTRACE_SEIZE, pid, None, None) == 0
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def test_a_rank_that_outlives_sigkill_ends_its_member_and_gets_no_successor(llama, faults):
+    with serve(llama, ranks=2, env=faults.env | IMPATIENT) as server, traced(server.rank_pid(1)):
+        os.kill(server.rank_pid(0), signal.SIGKILL)
+        server.wait_status(lambda status: status["epoch"] == 2)
+        stream = Stream(server.url, {"prompt": "A"})
+        assert server.process.wait(60) == 1
+        assert stream.wait().error
+        assert "Rank 1 outlived SIGKILL" in server.log
+        assert "Recovered" not in server.log

@@ -134,3 +134,7 @@ if "oarlock.server" in sys.orig_argv:
 if "oarlock.core.forkserver" in sys.orig_argv:
     _uninstalled = [Injector(Path(os.environ["INJECTED_FAULTS"]))]
     os.register_at_fork(before=lambda: _uninstalled and _uninstalled.pop().install())
+if "oarlock.cli" in sys.orig_argv and "INJECTED_IMPATIENCE" in os.environ:  # for waits that have no flag
+    from oarlock.supervisor import loop, member, role
+
+    member._UNKILLABLE_S = role._DRAIN_MARGIN_S = loop._REAP_TIMEOUT_S = loop._FAILED_LINGER_S = 1
