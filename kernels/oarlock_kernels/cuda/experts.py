@@ -39,15 +39,8 @@ def experts(
             (most_tiles * ceil_div(weight.rows, tiles.rows),),
             *(inputs, weight.packed, lengths, queues, out, inputs.stride(0), tokens),
             **sizes,
+            **tiles.constants(gpu, weight, gated),
             PICKS_PER_INPUT=top_k if gated else 1,
-            ROWS=weight.rows,
-            COLUMNS=weight.columns,
-            GATED=gated,
-            TILE_TOKENS=tiles.tokens,
-            TILE_ROWS=tiles.rows,
-            TILE_COLUMNS=tiles.columns,
-            num_warps=tiles.warps,
-            num_stages=tiles.fitted(gpu, gated, x.itemsize).stages,
         )
         return out
 

@@ -22,10 +22,19 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
 
-    def fitted(self, gpu: Gpu, gated: bool, itemsize: int) -> "Tiles":
+    def constants(self, gpu: Gpu, weight: Matrix, gated: bool) -> dict[str, int]:
         """With no more stages than the card's shared memory holds."""
-        stage_bytes = (self.tokens + self.rows * (1 + gated)) * self.columns * itemsize
-        return self._replace(stages=min(self.stages, gpu.shared_bytes // stage_bytes))
+        stage_bytes = (self.tokens + self.rows * (1 + gated)) * self.columns * weight.packed.itemsize
+        return {
+            "ROWS": weight.rows,
+            "COLUMNS": weight.columns,
+            "GATED": gated,
+            "TILE_TOKENS": self.tokens,
+            "TILE_ROWS": self.rows,
+            "TILE_COLUMNS": self.columns,
+            "num_warps": self.warps,
+            "num_stages": min(self.stages, gpu.shared_bytes // stage_bytes),
+        }
 
 
 @cache
@@ -34,10 +43,8 @@ def _choose_tiles(gpu: Gpu, tokens: int, rows: int, columns: int, gated: bool, i
         width = min(2048, power_of_two(columns))
         return Tiles(1, min(64, 4096 // width), width, 4, 1)
     if rows >= 24 * gpu.multiprocessors:
-        tiles = Tiles(max(16, tokens), 64, 256 // itemsize, 4, 4 if gated else 6)
-    else:  # tall tiles would leave most of the card idle
-        tiles = Tiles(max(16, tokens), 16, 512 // itemsize, 2, 4)
-    return tiles.fitted(gpu, gated, itemsize)
+        return Tiles(max(16, tokens), 64, 256 // itemsize, 4, 4 if gated else 6)
+    return Tiles(max(16, tokens), 16, 512 // itemsize, 2, 4)  # tall tiles would leave most of the card idle
 
 
 def skinny_product(
@@ -50,14 +57,7 @@ def skinny_product(
         _skinny_product,
         (ceil_div(weight.rows, tiles.rows),),
         *(x, weight.packed, bias, out, x.stride(0), tokens),
-        ROWS=weight.rows,
-        COLUMNS=weight.columns,
-        GATED=gated,
-        TILE_TOKENS=tiles.tokens,
-        TILE_ROWS=tiles.rows,
-        TILE_COLUMNS=tiles.columns,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        **tiles.constants(gpu, weight, gated),
     )
     return out
 
