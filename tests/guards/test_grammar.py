@@ -109,6 +109,21 @@ def constraint(**fields):
     return read_constraint(msgspec.convert(fields, ConstraintFields))
 
 
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        ({"properties": {"a": {}}, "required": ["a", "b"]}, '{"a": 1, "b": 2}'),
+        ({"properties": {}, "anyOf": [{"properties": {"a": {}}, "required": ["a"]}]}, '{"a": 1}'),
+        ({"properties": None, "required": None}, "{}"),
+    ],
+)
+def test_a_call_is_forced_whatever_way_its_arguments_are_listed(model, parameters, arguments):
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    fields = msgspec.convert({"tools": tools, "tool_choice": "required"}, ToolFields)
+    forced = ReplyFormat(None, None, None).plan(fields, None, "").constraint
+    assert model.accepts(forced, f'{{"name": "f", "arguments": {arguments}}}')
+
+
 @pytest.mark.parametrize("closed", [False, True])
 def test_objects_can_be_closed_to_keys_that_they_do_not_list(model, closed):
     schema = {"properties": {"in": {"properties": {}}, "any": {"type": "object"}}}

@@ -178,7 +178,7 @@ def test_a_tool_choice_that_cannot_be_honoured_is_refused(fields, cause):
 
 
 def test_past_arguments_reach_the_template_decoded():
-    calls = [{"id": "a", "function": {"name": "add", "arguments": text}} for text in ('{"a": 1}', "", None)]
+    calls = [{"id": None, "function": {"name": "add", "arguments": text}} for text in ('{"a": 1}', "", None)]
     assert [call["function"]["arguments"] for call in template_tool_calls(calls, "messages")] == [
         {"a": 1},
         {},

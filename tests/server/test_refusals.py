@@ -67,7 +67,9 @@ ON_CHAT = [
     {"add_generation_prompt": True, "continue_final_message": True},
     {"chat_template": ENDLESS},
     {"chat_template": None, "chat_template_kwargs": {"chat_template": ENDLESS}},
+    {"chat_template_kwargs": dict.fromkeys(range(limits.MAX_TEMPLATE_VARIABLES + 1), True)},
     {"tools": []},
+    {"response_format": {"type": "structural_tag", "format": {}}},
 ]
 
 
@@ -101,7 +103,8 @@ def test_the_extremes_of_each_range_are_served(api):
         (b'{"prompt":"a","temperature":NaN}', "temperature"),
         (b'{"prompt":"a","repetition_penalty":Infinity}', "repetition_penalty"),
         (b'{"prompt":"a","temperature":1e999}', "finite"),
-        (b'{"prompt":"a","seed":' + b"9" * 5000 + b"}", "range"),
+        (b'{"prompt":"a","seed":' + b"9" * 401 + b"}", "400 digits"),
+        (b'{"prompt":[["' + b"9" * 4000 + b'"]]}', "`int` <= "),
         (b'{"prompt":"\xff"}', "not JSON"),
         (b'{"prompt":"\\ud83d"}', "not JSON"),
         (b'{"prompt":', "not JSON"),
@@ -126,7 +129,7 @@ def test_the_arguments_of_past_calls_are_bounded_as_a_body_is(api):
 
 
 def test_brackets_inside_strings_are_no_nesting(api):
-    assert api.choice(user='\\"[{,\\' * 1000, other=["\\", "[" * 1000]) == api.choice()
+    assert api.choice(user='\\"[{,\\' * 1000, other=["\\", "[1" * 1000, "1" * 1000, 10**399]) == api.choice()
 
 
 def test_the_context_limit_is_exact(api):
@@ -173,6 +176,12 @@ def test_unknown_models_paths_and_methods_get_errors_of_one_shape(api):
     assert api.http.get(COMPLETIONS).json()["error"]["code"] == 405
     assert api.http.post("/detokenize", json={"tokens": [-1]}).json()["error"]["param"] == "tokens"
     assert api.http.post("/tokenize", json={}).json()["error"]["param"] == "prompt"
+
+
+def test_a_path_may_end_with_a_slash(api):
+    assert api.post(f"{COMPLETIONS}/").json()["choices"] == api.answer()["choices"]
+    assert api.http.get("/v1/models/").json() == api.http.get("/v1/models").json()
+    assert api.http.get("/metrics/").is_success
 
 
 def test_a_request_id_stays_text(api):

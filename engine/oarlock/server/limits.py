@@ -13,10 +13,12 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 100_000
 MAX_JSON_VALUES = 2_000_000
 MAX_JSON_QUOTES = 1_000_000
+MAX_JSON_DIGITS = 400  # schemas spell out the largest float64, which has 309
 
 MAX_CHOICES = 2048  # prompts times n
 MAX_MESSAGES = 8192
 MAX_MESSAGE_PARTS = 16384  # content parts and tool calls, in all messages
+MAX_TEMPLATE_VARIABLES = 1024
 MAX_TOKENIZED = 2_000_000
 MAX_TEXT_CHARS = 64 << 20  # that a template or token ids may yield
 MAX_STOP_STRINGS = 64

@@ -64,12 +64,12 @@ class GenerationBody(ConstraintFields, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[int, Finite], Meta(max_length=limits.MAX_LOGIT_BIASES)] = {}
-    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    logit_bias: Annotated[dict[Int64, Finite], Meta(max_length=limits.MAX_LOGIT_BIASES)] = {}
+    allowed_token_ids: Annotated[list[Int64], Meta(min_length=1)] | None = None
     bad_words: Annotated[list[BadWord], Meta(max_length=limits.MAX_BAD_WORDS)] = []
 
     stop: StopString | Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)] = []
-    stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] = []
+    stop_token_ids: Annotated[list[Int64], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -90,7 +90,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
 
 
 class CompletionBody(GenerationBody, kw_only=True):
-    prompt: str | list[int | str | list[int]] | None = None
+    prompt: str | list[int | str | list[Int64]] | None = None
     prompt_embeds: str | list[str] = []
     logprobs: CountOrAll | bool | None = None
     add_special_tokens: bool = True
@@ -147,7 +147,7 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], Meta(max_length=limits.MAX_TEMPLATE_VARIABLES)] = {}
     documents: list[dict[str, str]] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     include_reasoning: bool = True
@@ -177,4 +177,4 @@ class TokenizeBody(ModelBody, kw_only=True):
 
 
 class DetokenizeBody(ModelBody, kw_only=True):
-    tokens: list[int]
+    tokens: list[Int64]

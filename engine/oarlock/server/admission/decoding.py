@@ -14,7 +14,8 @@ from oarlock.server.errors import BadRequest
 
 Body = TypeVar("Body")
 
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},0123456789'))
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
@@ -49,11 +50,13 @@ def read_body(fields: dict[str, Any], body_type: type[Body]) -> Body:
 def check_structure(data: bytes | bytearray) -> None:
     """Bounds what parsing would build, and so every later walk over it, in a few passes at C's speed."""
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
-    marks = marks.translate(None, _ALL_BUT_STRUCTURE)
+    marks = marks.translate(_DIGITS_TO_ZERO, _ALL_BUT_STRUCTURE)
     check_count(marks.count(b'"'), limits.MAX_JSON_QUOTES, "quotation marks")
     outside_strings = b"".join(bytes(marks).split(b'"')[::2])
     check_count(outside_strings.count(b","), limits.MAX_JSON_VALUES, "values")
-    depth_changes = outside_strings.translate(_DEPTH_CHANGES, b",")
+    if b"0" * (limits.MAX_JSON_DIGITS + 1) in outside_strings:  # an integer costs the square of its length
+        raise BadRequest(f"The body has a number of more than {limits.MAX_JSON_DIGITS} digits.")
+    depth_changes = outside_strings.translate(_DEPTH_CHANGES, b",0")
     check_count(len(depth_changes) // 2, limits.MAX_JSON_CONTAINERS, "arrays and objects")
     depth = max(accumulate(array("b", depth_changes)), default=0)
     check_count(depth, limits.MAX_JSON_DEPTH, "levels of nesting")

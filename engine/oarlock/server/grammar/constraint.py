@@ -115,6 +115,10 @@ def _read_response_format(form: ResponseFormat | None) -> tuple[Kind, object]:
     if form.type == "json_object":
         return "json", ANY_OBJECT if form.schema is None else form.schema
     if form.type == "structural_tag":
+        if form.structures is None:
+            raise BadRequest(
+                "A structural tag needs `structures`; `format` is not implemented.", "response_format"
+            )
         return "structural_tag", {"structures": form.structures, "triggers": form.triggers}
     if form.json_schema is None:
         raise BadRequest("A `response_format` of type json_schema needs `json_schema`.", "response_format")

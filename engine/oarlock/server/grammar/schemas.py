@@ -12,6 +12,7 @@ MAX_BOUND = 9 * 10**18  # the limits of int64 and float64, which generators spel
 _HOLD_SCHEMAS = ("additionalItems", "additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
 _HOLD_NAMED_SCHEMAS = ("$defs", "definitions", "patternProperties", "properties")
 _RULE_OUT_NOTHING = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
+_RULE_OUT_NOTHING += [("properties", None), ("required", None)]  # as Go writes empty ones
 
 
 def respell(schema: Any, closes_objects: bool) -> Any:

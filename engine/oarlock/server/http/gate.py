@@ -75,6 +75,7 @@ class Gate:
         self.refuses = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = scope["path"].removesuffix("/") or "/"  # vLLM redirects, which not all clients follow
         headers = dict(scope["headers"])
         exchange = scope["exchange"] = Exchange(headers.get(b"x-request-id"), self._room)
 

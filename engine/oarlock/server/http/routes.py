@@ -72,6 +72,8 @@ class Routes:
 
     async def model(self, name: str) -> Response:
         """One of the names of the served model."""
+        if f"{name}/" in self._frontend.names:  # a folder's, whose slash the gate has taken off
+            name += "/"
         self._check_name(name)
         return json_response(self._card(name))
 

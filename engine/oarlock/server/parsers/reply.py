@@ -149,5 +149,9 @@ def _force(functions: list[Function], form: CallFormat, max_calls: int | None) -
 def _arguments_schema(function: Function) -> dict[str, Any]:
     """A function takes no argument that it does not list, unless its schema says otherwise."""
     schema = function.parameters or {}
-    is_closed = "properties" in schema or not schema
+    listed, required = schema.get("properties") or {}, schema.get("required") or []
+    lists_all = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    if isinstance(listed, dict) and isinstance(required, list):  # or else llguidance names the fault
+        lists_all &= all(isinstance(name, str) and name in listed for name in required)
+    is_closed = lists_all and ("properties" in schema or not schema)
     return {"type": "object", "additionalProperties": not is_closed} | schema

@@ -34,7 +34,7 @@ class PastFunction(Struct):
 
 class PastCall(Struct):
     function: PastFunction
-    id: str = ""
+    id: str | None = None
 
 
 def template_tools(fields: ToolFields) -> list[dict[str, Any]] | None:
@@ -49,7 +49,10 @@ def template_tool_calls(raw_calls: object, param: str) -> list[dict[str, Any]]:
         calls = msgspec.convert(raw_calls, list[PastCall])
     except msgspec.ValidationError as error:
         raise BadRequest(f"`tool_calls` is malformed: {error}", param) from None
-    return [{"id": call.id, "type": "function", "function": _decoded(call.function, param)} for call in calls]
+    return [
+        {"id": call.id or "", "type": "function", "function": _decoded(call.function, param)}
+        for call in calls
+    ]
 
 
 def _decoded(function: PastFunction, param: str) -> dict[str, Any]:
