@@ -362,8 +362,8 @@ spec:
                     type: integer
                   recoverySeconds:
                     default: 120
-                    description: How long requests wait for a recovery before the
-                      group is recreated.
+                    description: How long requests wait for a recovery, and how long
+                      a restart in place may take.
                     maximum: 86400
                     minimum: 1
                     type: integer

@@ -204,6 +204,18 @@ def test_a_slow_weight_load_is_waited_for():
     assert world.status["restarts"] == 0
 
 
+@pytest.mark.parametrize(("warning", "kept"), [("", True), ("MountVolume.SetUp failed", False)])
+def test_a_replacements_slow_image_and_weights_are_waited_for_but_not_a_setup_that_fails(warning, kept):
+    world = pair()
+    leader, world.load_s = world.member(0, 0), 1000
+    world.delete(world.member(0, 1), 0)
+    world.tick()
+    world.warnings[world.member(0, 1).name] = warning  # Holds it up, as a long image pull does.
+    world.run(1000, step_s=50).warnings.clear()
+    world.settle(within_s=1200, step_s=50)
+    assert (leader.name in pod_names(world)) == kept
+
+
 def test_the_rendezvous_clock_starts_when_all_pods_run():
     world = World(group={"size": 2})
     world.tick()
@@ -222,7 +234,10 @@ def test_a_recovery_that_overruns_recreates_the_group():
     leader = world.member(0, 0)
     world.cut(world.member(0, 1).node)
     world.until(lambda: leader.name not in pod_names(world))
-    assert (failure(world).remedy, world.status["restarts"]) == ("RecreateGroup", 1)
+    assert [(each["reason"], each["remedy"]) for each in world.status["failures"]] == [
+        ("NodeLost", "ReplacePod"),
+        ("RecoveryTimeout", "RecreateGroup"),
+    ]
 
 
 def test_backoff_doubles_up_to_its_limit_and_is_forgotten_once_stable():

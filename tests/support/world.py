@@ -317,15 +317,15 @@ class World:
             return not pod or (not self._runs(pod) and (since is None or self.now - since >= 3))
 
         leader.missing = [m for m in range(int(leader.flags["nnodes"])) if lost(leader.joined.get(m))]
+        loaded = all(self.now - pod.running_since >= self.load_s for pod in leader.joined.values())
         if leader.phase == "Ready" and leader.missing:
             self._fail(leader, leader.joined[leader.missing[0]], "Unreachable")
-        elif leader.phase == "Recovering" and waited_s > int(leader.flags["recovery-timeout"]):
-            self._enter(leader, "Failed")
-        elif not leader.missing and leader.phase != "Failed" and leader.phase_since < self.now:
+        elif loaded and not leader.missing and leader.phase != "Ready" and leader.phase_since < self.now:
             if leader.phase == "Recovering":
                 leader.failures[-1]["recovered_in"] = 1.25
-            if leader.phase == "Recovering" or (leader.phase == "Starting" and waited_s >= self.load_s):
-                self._enter(leader, "Ready")
+            self._enter(leader, "Ready")
+        if leader.phase == "Recovering" and waited_s > int(leader.flags["recovery-timeout"]):
+            leader.ready = False
         if leader.phase == "Ready":
             for pod in filter(self._runs, leader.joined.values()):
                 pod.ready = True

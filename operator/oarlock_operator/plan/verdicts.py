@@ -59,8 +59,9 @@ def group_fault(draft: Draft, group: GroupStatus) -> Fault | None:
         last = report.failures[-1] if report.failures else None
         message = report.message or "The engine gave up."
         return Fault(None, last.reason if last else "Exited", message, reported=last is not None)
-    # The engine gives up by itself at the bound. This is for one that does not.
-    if report.phase == "Recovering" and contact.phase_s > 2 * bounds.recovery_seconds:
+    # The engine gives up by itself at the bound. This is for one that does not, or waits for a member.
+    overdue = report.phase == "Recovering" and contact.phase_s > 2 * bounds.recovery_seconds
+    if overdue and not _replacement_under_way(draft, group, report.missing):
         message = f"The recovery did not end within {2 * bounds.recovery_seconds} s."
         return Fault(None, "RecoveryTimeout", message)
     missing = [index for index in report.missing if 0 <= index < len(group.members)]
@@ -71,6 +72,20 @@ def group_fault(draft: Draft, group: GroupStatus) -> Fault | None:
             message = f"Pod {pod} ran for {bounds.rendezvous_seconds} s without reaching its leader."
             return Fault(missing[0], "RendezvousTimeout", message)
     return None
+
+
+def _replacement_under_way(draft: Draft, group: GroupStatus, missing: list[int]) -> bool:
+    """It pulls its image or loads its weights, which a whole new group would only begin again."""
+
+    def under_way(index: int, pod: Pod) -> bool:
+        if pod.running_since is None:
+            return bool(pod.node) and not (pod.waiting or draft.observed.warnings.get(pod.name))
+        return index not in missing or draft.age_s(pod.running_since) < draft.spec.recovery.rendezvous_seconds
+
+    return any(
+        index and pod and group.members[index].stage != "Served" and under_way(index, pod)
+        for index, pod in enumerate(draft.pods(group))
+    )
 
 
 def _ended(index: int, pod: Pod, end: Cause, *, served: bool) -> Fault:

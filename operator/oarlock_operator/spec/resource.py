@@ -170,7 +170,7 @@ class Recovery(Section):
     """A silent pod that no peer can speak for is lost when its node's Lease has stood still
     for this long. Kubelets renew every 10 seconds."""
     recovery_seconds: Seconds = 120
-    """How long requests wait for a recovery before the group is recreated."""
+    """How long requests wait for a recovery, and how long a restart in place may take."""
     rendezvous_seconds: Seconds = 300
     """How long members may take to find each other once all their pods run."""
     max_backoff_seconds: Seconds = 300
