@@ -22,7 +22,8 @@ SCRIPT = """
 import json, sys, psutil
 from oarlock import LLM
 
-llm = LLM(sys.argv[1], dtype="float", trust_remote_code=True, swap_space=4, quantization=None)
+llm = LLM(sys.argv[1], dtype="float", trust_remote_code=True, swap_space=4, quantization=None,
+          served_model_name="tiny", cpu_offload_gb=0.0, kv_cache_memory_bytes=1e7)
 [output] = llm.generate("A river is")
 children = [child.pid for child in psutil.Process().children(recursive=True)]
 print(json.dumps([output.finished, "torch" in sys.modules, children]))
@@ -57,6 +58,8 @@ def test_every_form_of_prompt_gets_the_servers_answer(llm, api):
     assert outputs[0].outputs[0].text == api.choice()["text"]
     assert tokens(llm.chat(user("Good morning"), GREEDY)) == [api.tokens(CHAT)]
     assert tokens(llm.chat([user("Good morning")] * 2, GREEDY)) == [api.tokens(CHAT)] * 2
+    assert tokens(llm.chat(iter([user("Good morning")] * 2), GREEDY)) == [api.tokens(CHAT)] * 2
+    assert tokens(llm.generate(iter(forms), GREEDY, priority=numpy.arange(4))) == [expected] * 4
     assert llm.generate([]) == []
     assert llm.get_tokenizer().encode("A river is") == ids
 
@@ -108,11 +111,14 @@ def test_bad_input_raises_value_error_and_the_next_call_works(llm):
     with pytest.raises(ValueError, match=r"256 tokens.* has 300"):
         llm.generate(["fine", "x" * 300])
     bad_prompts = [[-1], "", {"prompt": ["a", "b"]}, {"text": "a"}, {"prompt": object()}, [None], "\ud83d"]
+    bad_prompts += [None, b"ab", [b"ab"], {"prompt": "a", "multi_modal_data": []}]
     for prompt in [*bad_prompts, {"prompt": "a", "multi_modal_data": {"image": "a.png"}}]:
         with pytest.raises(ValueError):
             llm.generate(prompt)
     with pytest.raises(ValueError, match="2 items for 1 prompts"):
         llm.generate("a", [GREEDY] * 2)
+    with pytest.raises(ValueError, match="must be a SamplingParams"):
+        llm.generate("a", {"max_tokens": 1})
     changed = GREEDY.clone()
     changed.top_p = float("nan")
     with pytest.raises(ValueError, match="top_p"):

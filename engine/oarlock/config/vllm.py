@@ -52,7 +52,7 @@ LIMITED_OPTIONS: dict[str, tuple[str, ...]] = {
     "--chat-template-content-format": ("auto",),
     "--config-format": ("auto", "hf"),
     "--convert": ("auto", "none"),
-    "--cpu-offload-gb": ("0",),
+    "--cpu-offload-gb": ("0", "0.0"),
     "--data-parallel-size": ("1",),
     "--kv-cache-dtype": ("auto",),
     "--logprobs-mode": ("raw_logprobs",),

@@ -4,7 +4,7 @@ import numbers
 import os
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
@@ -54,12 +54,11 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues each prompt. No prompt runs unless all are valid."""
         _refuse_lora(lora_request)
-        is_one = isinstance(prompts, str | Mapping) or (
-            len(prompts) > 0 and isinstance(next(iter(prompts)), numbers.Integral)
-        )
-        batch: list[Any] = [prompts] if is_one else list(prompts)
-        priorities = _for_each(batch, priority or 0, "priority")
-        extras = [plain({"priority": value}) for value in priorities]
+        batch = [prompts] if isinstance(prompts, str | Mapping) else _as_list(prompts, "prompts")
+        if batch and isinstance(batch[0], numbers.Integral):
+            batch = [batch]
+        priorities = _for_each(batch, plain({"priority": priority})["priority"], "priority")
+        extras = [{"priority": value} for value in priorities]
         return self._run(completion_order, batch, sampling_params, extras, use_tqdm)
 
     def chat(
@@ -79,8 +78,9 @@ class LLM:
         _refuse_lora(lora_request)
         if chat_template_content_format != "auto":
             raise BadRequest("`chat_template_content_format` must be auto.", "chat_template_content_format")
-        is_many = all(isinstance(item, list | tuple) for item in messages)
-        batch: list[Any] = list(messages) if is_many else [messages]
+        batch = _as_list(messages, "messages")
+        if not all(isinstance(item, list | tuple) for item in batch):
+            batch = [batch]
         extra = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
@@ -122,6 +122,10 @@ class LLM:
     ) -> list[RequestOutput]:
         given = self.get_default_sampling_params() if sampling_params is None else sampling_params
         all_params = _for_each(batch, given, "sampling_params")
+        if not all(isinstance(params, SamplingParams) for params in all_params):
+            raise BadRequest(
+                "`sampling_params` must be a SamplingParams or a list of them.", "sampling_params"
+            )
         checked = {id(params): params.fields() for params in {id(p): p for p in all_params}.values()}
         model = self._model
 
@@ -155,6 +159,12 @@ class LLM:
             except ApiError as error:
                 kind = ValueError if isinstance(error, ValueError) else RuntimeError
                 raise kind(error.message) from None
+
+
+def _as_list(given: object, name: str) -> list[Any]:
+    if isinstance(given, bytes | bytearray) or not isinstance(given, Iterable):
+        raise BadRequest(f"`{name}` cannot be of type {type(given).__name__}.", name)
+    return list(given)
 
 
 def _for_each(batch: list[Any], given: Item | Sequence[Item], name: str) -> list[Item]:

@@ -17,10 +17,14 @@ _PROMPT_KEYS = {"prompt", "prompt_token_ids", "prompt_embeds", "multi_modal_data
 
 
 async def completion_order(admission: Admission, prompt: PromptType, fields: dict[str, Any]) -> Order:
+    if isinstance(prompt, bytes | bytearray):  # it would pass for its base64
+        raise BadRequest("A prompt cannot be of type bytes.", "prompt")
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     given = {key: value for key, value in prompt.items() if value is not None}
     media = given.get("multi_modal_data", {})
+    if not isinstance(media, Mapping):
+        raise BadRequest('`multi_modal_data` must be a dict, such as {"image": ...}.', "prompt")
     if unknown := [*(given.keys() - _PROMPT_KEYS), *(media.keys() - {"image"})]:
         raise BadRequest(f"`{unknown[0]}` in a prompt is not implemented.", "prompt")
     images = media.get("image", [])

@@ -29,6 +29,8 @@ def read_settings(
     for name in ("model", "tokenizer", "download_dir", "chat_template", "dtype"):  # paths, and torch's dtypes
         if name in given:
             given[name] = str(given[name])
+    if isinstance(given.get("served_model_name"), str):
+        given["served_model_name"] = [given["served_model_name"]]
     if "dtype" in given:
         dtype = given["dtype"].removeprefix("torch.")
         given["dtype"] = _DTYPES.get(dtype, dtype)
@@ -38,7 +40,9 @@ def read_settings(
     def take(kind: type[Config]) -> Config:
         try:
             return msgspec.convert(
-                {name: given.pop(name) for name in kind.__struct_fields__ if name in given}, kind
+                {name: given.pop(name) for name in kind.__struct_fields__ if name in given},
+                kind,
+                strict=False,
             )
         except msgspec.ValidationError as error:
             raise StartError(str(error).replace("`$.", "`")) from None
