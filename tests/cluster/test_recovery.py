@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from support.cluster import is_ready, name_of, until
-from support.deployment import ONE_THREAD, Deployment
+from support.cluster import name_of, until
+from support.deployment import ONE_THREAD, Deployment, whole_group_on
 
 pytestmark = pytest.mark.cluster
 
@@ -142,20 +142,30 @@ def test_a_deleted_leader_ends_its_streams_and_the_group_is_recreated(chat, clus
     assert (failure["pod"], failure["reason"], failure["remedy"]) == (leader, "PodLost", "RecreateGroup")
 
 
-def test_a_group_leaves_its_leaders_dead_node(chat, cluster, system, machines):
-    answer, old_pods, node = chat.answer(), chat.pod_names(), chat.member(0)["spec"]["nodeName"]
+def test_groups_leave_a_dead_node_whether_a_worker_or_only_its_lease_bears_witness(
+    chat, cluster, system, machines
+):
+    node = chat.member(0)["spec"]["nodeName"]
+    lone = Deployment.create(
+        cluster, "lone", **whole_group_on(node), recovery={"nodeLostSeconds": NODE_LOST_S}
+    )
+    answer, old_pods = chat.answer(), chat.pod_names() | lone.ready().pod_names()
+    assert lone.member(0)["spec"]["nodeName"] == node
 
     machines("stop", node)
     try:
-        until("new pods", lambda: len(chat.pod_names() - old_pods) == 2)
-        assert chat.ready().answer() == answer
-        assert node not in {pod["spec"]["nodeName"] for pod in chat.pods()}
-        assert chat.group()["lastFailure"]["node"] == node
-        assert node in [avoided["name"] for avoided in chat.status()["avoidedNodes"]]
+        until("new pods", lambda: len((chat.pod_names() | lone.pod_names()) - old_pods) == 3)
+        for deployment in (chat, lone):
+            assert deployment.ready().answer() == answer
+            assert node not in {pod["spec"]["nodeName"] for pod in deployment.pods()}
+            assert deployment.group()["lastFailure"]["node"] == node
+            assert node in [avoided["name"] for avoided in deployment.status()["avoidedNodes"]]
+            slices = cluster.get("endpointslices", f"--selector=kubernetes.io/service-name={deployment.name}")
+            assert node not in [end["nodeName"] for each in slices for end in each["endpoints"] or []]
+        assert "stopped renewing its Lease" in lone.group()["lastFailure"]["message"]
     finally:
-        machines("start", node)
-        cluster.kubectl("wait", "--for=condition=Ready", f"node/{node}", "--timeout=120s")
-        until("both operators", lambda: all(map(is_ready, system.operator_pods())))
+        lone.delete()
+        system.start_node(node)
 
 
 # Last, because after an outage the scheduler and the kubelets back off from the API server for a while.

@@ -137,6 +137,19 @@ class Cluster:
     def operator_pods(self) -> list[Object]:
         return self.pods(f"app.kubernetes.io/name={OPERATOR}")
 
+    def start_node(self, node: str) -> None:
+        """Boot it and wait. Its pods' status may be from before the fault, so they are asked themselves."""
+
+        def answers(pod: Object) -> bool:
+            url = f"http://{pod['status']['podIP']}:8080/readyz"
+            with contextlib.suppress(httpx.TransportError):
+                return httpx.get(url, timeout=1, trust_env=False).is_success
+            return False
+
+        machines("start", node)
+        self.kubectl("wait", "--for=condition=Ready", f"node/{node}", "--timeout=120s")
+        until("both operators", lambda: all(is_ready(p) and answers(p) for p in self.operator_pods()), 120)
+
     def acting_operator(self) -> Object:
         """The pod that holds the Lease."""
 

@@ -27,6 +27,17 @@ def manifest(name: str, **spec: Any) -> Object:
     }
 
 
+def whole_group_on(node: str) -> Object:
+    """The part of a spec that puts two ranks in one pod, on this node unless it is avoided."""
+    term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]}
+    preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]}
+    return {
+        "group": {"ranksPerPod": 2},
+        "engine": ONE_THREAD,
+        "podTemplate": {"spec": {"affinity": {"nodeAffinity": preferred}}},
+    }
+
+
 class Stream:
     """One greedy completion, read in the background."""
 
