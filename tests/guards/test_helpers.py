@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from oarlock.messages.requests import Span
-from oarlock.server.errors import ApiError, BadRequest
+from oarlock.server.errors import ApiError, BadRequest, Unavailable
 from oarlock.server.helpers import pool as pool_module
 from oarlock.server.helpers.pool import Helpers
 from support import helper_jobs as jobs
@@ -105,7 +105,7 @@ def test_the_largest_helper_is_killed_when_together_they_take_too_much(run, pool
     async def scenario():
         small = await pool.lease()
         await pool.call(small, jobs.hold, 100 * MIB, 0, deadline_s=60, param="thing")
-        with pytest.raises(BadRequest, match="too costly"):
+        with pytest.raises(Unavailable, match="no memory free for `thing`"):
             await call(pool, jobs.hold, 180 * MIB, 200)
         assert await pool.call(small, jobs.pid, deadline_s=60, param="thing") == small.pid
         pool.release(small)

@@ -9,7 +9,8 @@ from typing import Any, get_type_hints
 from msgspec import Raw, Struct, msgpack
 
 LENGTH = struct.Struct("<Q")  # precedes each call and reply
-ORDER = struct.Struct("<q")  # to the fork server: FORK with a socket attached, or the pid to kill
+# To the fork server: FORK with a socket attached, or the pid to kill. From it: a pid killed to make room.
+ORDER = struct.Struct("<q")
 FORK = 0
 
 
@@ -45,9 +46,14 @@ def pack_call(function: Callable[..., object], arguments: tuple[object, ...], de
 
 
 def perform(call: Call) -> object:
-    function = getattr(importlib.import_module(call.module), call.name)
+    function = _find(call.module, call.name)
     parameters, _ = decoders(function)
     return function(*(decoder.decode(raw) for decoder, raw in zip(parameters, call.arguments, strict=False)))
+
+
+@functools.cache
+def _find(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
 
 
 @functools.cache

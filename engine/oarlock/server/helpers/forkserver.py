@@ -3,6 +3,7 @@
 It also holds the helpers to what they may take together, and ends when the pool's process does.
 """
 
+import contextlib
 import gc
 import math
 import os
@@ -60,7 +61,10 @@ class ForkServer:
         poller.register(self._orders, select.POLLIN)
         while True:
             if poller.poll(PATROL_INTERVAL_S * 1000 if self._children else None):
-                order, descriptors, _, _ = socket.recv_fds(self._orders, ORDER.size, 1)
+                try:
+                    order, descriptors, _, _ = socket.recv_fds(self._orders, ORDER.size, 1)
+                except ConnectionResetError:  # the pool has ended with a notice unread
+                    return
                 if not order:
                     return
                 (pid,) = ORDER.unpack(order)
@@ -112,6 +116,8 @@ class ForkServer:
         grown = {pid: max(0, c.process.memory_info().data - inherited) for pid, c in self._children.items()}
         while sum(grown.values()) > self._launch.total_memory_bytes:
             largest = max(grown, key=grown.__getitem__)
+            with contextlib.suppress(OSError):  # first, so that the pool knows why the helper ended
+                self._orders.send(ORDER.pack(largest), socket.MSG_DONTWAIT)
             os.kill(largest, signal.SIGKILL)
             del grown[largest]
 

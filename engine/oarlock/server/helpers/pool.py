@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import TypeVar, TypeVarTuple, cast
 
@@ -116,6 +117,7 @@ class Helpers:
         self._server: subprocess.Popen[bytes] | None = None
         self._orders: socket.socket | None = None
         self._idle: dict[Helper, asyncio.TimerHandle] = {}
+        self._evicted: deque[int] = deque(maxlen=max_helpers)
         self._closed = False
 
     async def run(
@@ -178,6 +180,8 @@ class Helpers:
             raise
         finally:
             timer.cancel()
+        if frame is None and self._was_evicted(helper):
+            raise Unavailable(f"The server has no memory free for `{param}` now.")
         if frame is None:
             raise HelperLost(
                 f"`{param}` is too costly: processing it takes more than {deadline_s:g} s "
@@ -224,6 +228,12 @@ class Helpers:
         if helper.alive:
             self._order(helper.pid)
             helper.hang_up()
+
+    def _was_evicted(self, helper: Helper) -> bool:
+        with contextlib.suppress(OSError):
+            while self._orders and (notice := self._orders.recv(ORDER.size)):
+                self._evicted.extend(ORDER.unpack(notice))
+        return helper.pid in self._evicted
 
     def _order(self, order: int, *descriptors: int) -> None:
         # An order that is lost leaves a helper without a peer, which both ends notice.
