@@ -8,7 +8,7 @@ import zmq
 from msgspec import msgpack
 
 from oarlock.group.sockets import Socket
-from oarlock.messages.requests import Command, Outputs
+from oarlock.messages.requests import Command, Mask, Outputs
 
 _DECODER = msgpack.Decoder(Outputs)
 _POLLIN = int(zmq.POLLIN)
@@ -23,6 +23,7 @@ class CoreSocket:
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
         self._read_is_due = False
+        self._masks: list[Mask] = []
         self._loop.add_reader(socket.fileno(), self._read_soon)
         self._read_soon()
 
@@ -31,9 +32,20 @@ class CoreSocket:
             self._socket.send(msgpack.encode(commands), zmq.NOBLOCK, copy=False)
         self._read_soon()  # ZMQ's descriptor signals only changes, and a send may have used the signal up
 
+    def send_mask(self, mask: Mask) -> None:
+        """Those of one turn of the loop go as one message, because each message wakes two threads."""
+        if not self._masks:
+            self._loop.call_soon(self._send_masks)
+        self._masks.append(mask)
+
     def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
         self._socket.close()
+
+    def _send_masks(self) -> None:
+        masks, self._masks = self._masks, []
+        if not self._socket.closed:
+            self.send(masks)
 
     def _read_soon(self) -> None:
         if not self._read_is_due:

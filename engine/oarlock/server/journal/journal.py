@@ -167,7 +167,7 @@ class Journal:
 
     def _send_mask(self, mask: Mask) -> None:
         if self._core:
-            self._core.send([mask])
+            self._core.send_mask(mask)
 
     def _receive(self, step: Outputs) -> None:
         now, metrics, self._load = time.monotonic(), self._metrics, step.load
@@ -196,7 +196,7 @@ class Journal:
             return
         piece = choice.advance(output)
         if job.grammar and not piece.finish_reason:
-            self._ask_for_mask(choice)  # before the reader wakes, because the next step waits for it
+            self._ask_for_mask(choice)  # before the reader wakes, so that it is there for the next step
         job.add(piece)
         self._count(job, job.piece_bytes + NUMBER_BYTES)
         if choice.first_token_at:
