@@ -22,7 +22,7 @@ from oarlock.models.load import load_model
 from oarlock.models.spec import ModelSpec, read_spec
 from oarlock.runner.runner import Runner
 from oarlock.runner.sizing import affordable_blocks, fit_context
-from oarlock.runner.warm_up import run_small_steps, warm_up
+from oarlock.runner.warm_up import run_largest_step, run_small_steps, warm_up
 from oarlock.scheduler.ledger import Ledger
 from oarlock.scheduler.scheduler import Scheduler
 
@@ -46,7 +46,8 @@ def run_rank(launch: RankLaunch, record: RankRecord, report_ready: Callable[[Ran
             raise
         raise StartError(
             f"Rank {launch.rank} ran out of GPU memory while starting: use more ranks or a smaller "
-            "--max-num-batched-tokens or --max-num-seqs, or free the GPU of other programs."
+            "--max-num-batched-tokens, --max-num-seqs or --kv-cache-memory-bytes, or free the GPU of other "
+            "programs."
         ) from error
     gc.freeze()  # so that no collection in a step walks what start-up made
     if isinstance(channel, PlanReceiver):
@@ -80,6 +81,7 @@ def _start(launch: RankLaunch, spec: ModelSpec, peers: Peers, record: RankRecord
     if launch.capacity is None:
         if device.type == "cuda":  # after a failure the streams resume first
             runner.record_all()
+            run_largest_step(runner, capacity.max_model_len, config.block_size)  # a pool's size may be given
         logger.info(
             "Rank %d runs on %s with %d threads; its KV cache holds %d tokens, and the context limit is %d.",
             launch.rank,

@@ -33,9 +33,9 @@ def run_small_steps(runner: Runner, max_model_len: int, block_size: int) -> None
 
 
 def run_largest_step(runner: Runner, max_model_len: int, block_size: int) -> None:
-    """Leaves the runner's seats taken."""
     length = min(max_model_len, runner.token_budget // runner.max_decodes)
     _prefill(runner, [length] * runner.max_decodes, block_size)
+    _run(runner, StepPlan(0, list(range(runner.max_decodes)), {}, []))
 
 
 def _prefill(runner: Runner, lengths: list[int], block_size: int, sampling: Sampling = EVERY_RULE) -> None:
