@@ -287,6 +287,7 @@ def test_metrics_count_a_request(api):
         "vllm:inter_token_latency_seconds_count": 14,
         "vllm:e2e_request_latency_seconds_count": 2,
         "vllm:request_generation_tokens_sum": 16,
+        "vllm:request_max_num_generation_tokens_sum": 8,
         "vllm:request_params_n_sum": 2,
     }
 
@@ -300,6 +301,7 @@ def test_metrics_count_a_request(api):
 
     before = read()
     api.answer(prompt=PROMPT, n=2, temperature=1, ignore_eos=True)
+    api.wait_until_empty()
     changes = {name: value - before[name] for name, value in read().items()}
     assert changes == expected | {"length": 2, "up to 5": 2, "up to 2": 0}
     assert api.metric("vllm:cache_config_info", block_size="16", num_gpu_blocks="64") == 1

@@ -59,6 +59,8 @@ class Model:
                 job.grammar = await self._grammars.compile(order.constraint)
             self.journal.start(job)
             yield job
+            if not job.num_open:
+                self.metrics.longest_answer.observe(max(len(choice.generated) for choice in job.choices))
         finally:
             self.journal.release(job)
             if job.grammar:

@@ -104,6 +104,7 @@ class Metrics:
         self.decode_time = seconds("vllm:request_decode_time", "First token to last token.")
         self.prompt_length = tokens("vllm:request_prompt_tokens", "A choice's prompt tokens.")
         self.answer_length = tokens("vllm:request_generation_tokens", "A choice's generated tokens.")
+        self.longest_answer = tokens("vllm:request_max_num_generation_tokens", "A request's longest choice.")
         self.max_tokens = tokens("vllm:request_params_max_tokens", "A choice's max_tokens.")
         self.n = histogram("vllm:request_params_n", "A request's n.", [1, 2, 5, 10, 20])
         self.step_tokens = histogram(
