@@ -62,7 +62,8 @@ class Follower:
         if matcher.is_error():
             reason = matcher.get_error().removesuffix("<non-verbose/>").strip()
             raise _refusal(param, "no text satisfies it" if reason == "NoExtensionBias" else reason)
-        if text := self._forced_text_that_spells_a_special_token(matcher):
+        may_be_forced = len(bits.strip(b"\0")) == 1  # a forced token is alone in its mask
+        if may_be_forced and (text := self._forced_text_that_spells_a_special_token(matcher)):
             first = self._tokenizer.greedy_tokenize(text[0])[0]
             return (1 << first).to_bytes(self._mask_bytes, "little")
         return bits[: self._mask_bytes]
