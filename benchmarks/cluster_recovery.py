@@ -13,7 +13,7 @@ import statistics
 import sys
 import time
 
-from support.cluster import Cluster, connect, installed, machines, name_of, until
+from support.cluster import Cluster, connect, installed, is_ready, machines, name_of, until
 from support.deployment import ONE_THREAD, Deployment, Stream, whole_group_on
 
 # In a group of two pods: the member that is hit, and what is done to its node, if anything.
@@ -43,7 +43,8 @@ def resumed_at(chat: Deployment, stream: Stream, epoch: int) -> float:
 
 
 def answered_at(chat: Deployment, old_pods: set[str]) -> float:
-    until("a new group", lambda: chat.pod_names() - old_pods)
+    """A deleted leader answers for a moment longer, so the client begins once its successor is ready."""
+    until("a new group", lambda: any(is_ready(pod) and name_of(pod) not in old_pods for pod in chat.pods()))
     return until("an answer", lambda: chat.healthy() and chat.stream(1).wait().arrivals)[0]
 
 
