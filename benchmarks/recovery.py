@@ -30,6 +30,7 @@ FAULTS = {"kill": "rank killed", "raise": "rank raises", "freeze": "rank frozen"
 BODY = {"prompt": "A river is", "max_tokens": 40, "ignore_eos": True, "temperature": 0}
 PEER_START_TIMEOUT_S = 1200
 IDLE_S = 10
+LOAD_S, LOAD_STREAMS = 20, 8
 
 
 def first_token_at(url: str, process: "subprocess.Popen[bytes]") -> float:
@@ -61,16 +62,38 @@ def in_place(model: str, faults: Faults, runs: int) -> dict[str, list[float]]:
     return times
 
 
+def cpu_s(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
+
+
 def report_upkeep(server: Server) -> None:
-    """The supervisor does the same work whether or not requests run."""
-    pids = [server.process.pid, *(rank["pid"] for rank in server.status()["ranks"])]
-    processes = [psutil.Process(pid) for pid in pids]
-    before = [sum(process.cpu_times()[:2]) for process in processes]
+    supervisor = psutil.Process(server.process.pid)
+    ranks = [psutil.Process(rank["pid"]) for rank in server.status()["ranks"]]
+    before = [cpu_s(process) for process in (supervisor, *ranks)]
     time.sleep(IDLE_S)
-    supervisor, *ranks = (
-        (sum(p.cpu_times()[:2]) - s) / IDLE_S for p, s in zip(processes, before, strict=True)
-    )
-    print(f"At rest the supervisor uses {supervisor:.1%} of a core, and a rank at most {max(ranks):.1%}.\n")
+    own, *theirs = ((cpu_s(p) - s) / IDLE_S for p, s in zip((supervisor, *ranks), before, strict=True))
+    print(f"At rest the supervisor uses {own:.1%} of a core, and a rank at most {max(theirs):.1%}.")
+
+    def checking_and_all_s() -> tuple[float, float]:
+        beats = [
+            thread.user_time + thread.system_time
+            for rank in ranks
+            for thread in rank.threads()
+            if Path(f"/proc/{rank.pid}/task/{thread.id}/comm").read_text() == "oarlock-beat\n"
+        ]
+        assert len(beats) == len(ranks)
+        return cpu_s(supervisor) + sum(beats), sum(map(cpu_s, [supervisor, *server.children()]))
+
+    # As on a cluster, an operator follows the status and a kubelet probes once a second.
+    with httpx.stream("GET", f"{server.probe_url}/status?watch=1", trust_env=False):
+        streams = [Stream(server.url, BODY | {"max_tokens": 4000}).flowing() for _ in range(LOAD_STREAMS)]
+        start = checking_and_all_s()
+        for _ in range(LOAD_S):
+            assert server.probe("/readyz") == 200
+            time.sleep(1)
+        checking_s, all_s = (end - s for end, s in zip(checking_and_all_s(), start, strict=True))
+    assert not any(stream.done or stream.error for stream in streams)
+    print(f"Under load, supervisor and beat threads take {checking_s / all_s:.2%} of the group's CPU time.\n")
 
 
 def recreated(model: str, faults: Faults, runs: int) -> dict[str, list[float]]:

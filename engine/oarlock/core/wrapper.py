@@ -41,6 +41,7 @@ def run_watched(
 
 
 def _beat(record: RankRecord) -> NoReturn:
+    Path("/proc/thread-self/comm").write_text("oarlock-beat")
     while True:
         record.beat()
         time.sleep(_BEAT_S)
