@@ -187,7 +187,7 @@ def attend(
                 page = pages + 2 * key // SEGMENT
                 keys, apart = cache + page[0], page[2] - page[0] if LANES == SEGMENT else second
                 tile(dtype, count, width // SEGMENT, a, keys, apart, step, 8 * step,
-                     keys + half_page, words(0), scores + key, _SCORES_STRIDE, False)  # fmt: skip
+                     keys + half_page, 8 * step, words(0), scores + key, _SCORES_STRIDE, False)  # fmt: skip
             for row in range(count):
                 end = position + (top + row) // heads + 1 - span
                 own, state = scores + row * _SCORES_STRIDE, states + (top + row) * state_size
@@ -198,7 +198,7 @@ def attend(
             for i in range(0, width, PANEL):
                 keys, sums = cache + i * SEGMENT * size, states + (top * state_size + i)
                 tile(dtype, count, segments, weights, keys + half_page, second, step, 0,
-                     keys, seen, sums, state_size, True)  # fmt: skip
+                     keys, 0, seen, sums, state_size, True)  # fmt: skip
 
     for row in range(rows):
         state = states + row * state_size

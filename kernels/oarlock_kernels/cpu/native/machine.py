@@ -32,7 +32,7 @@ def _forward(name: str, result: Any = _VOID) -> Callable[..., Any]:
 
 
 # Its arguments are `tiles._Arguments`.
-tile = instruction(None, int, int, int, Bytes, Bytes, int, int, int, Bytes, Words, Floats, int, bool)(
+tile = instruction(None, int, int, int, Bytes, Bytes, int, int, int, Bytes, int, Words, Floats, int, bool)(
     _forward("tile")
 )
 prepare_thread = instruction(None)(_forward("prepare_thread"))
@@ -69,7 +69,7 @@ def define(module: Any) -> None:
         configure_amx(builder)
     builder.ret_void()
 
-    arguments = (I64, I64, I64, _BYTES, _BYTES, I64, I64, I64, _BYTES, I64.as_pointer())
+    arguments = (I64, I64, I64, _BYTES, _BYTES, I64, I64, I64, _BYTES, I64, I64.as_pointer())
     builder, _ = function("tile", _VOID, *arguments, F32.as_pointer(), I64, ir.IntType(1))
     define_tile(builder)
 

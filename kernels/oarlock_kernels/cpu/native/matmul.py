@@ -99,26 +99,30 @@ def matmul(
     if rows == 0:
         return
     tiles = ceil_div(rows, TILE_ROWS)
-    tile_rows = ceil_div(rows, tiles)  # 8 rows run faster as 4 and 4 than as 6 and 2
+    fewest, fuller = rows // tiles, rows % tiles  # 8 rows run faster as 4 and 4 than as 6 and 2
     sums = floats(scratch + 8)
     a = raw(sums + TILE_ROWS * PANEL)
     a_bytes = operand_bytes(dtype, segments * SEGMENT)
 
     if scratch[0] != block:
         scratch[0] = block
-        for row in range(rows):
-            source = x + (first + row) * x_stride
-            to = a + row // tile_rows * a_bytes
-            pack_operand(dtype, to, row % tile_rows, source, depth, segments * SEGMENT)
+        source = x + first * x_stride
+        for index in range(tiles):
+            for row in range(fewest + (index < fuller)):
+                pack_operand(dtype, a + index * a_bytes, row, source, depth, segments * SEGMENT)
+                source = source + x_stride
 
-    ahead = b + _PREFETCH_SEGMENTS * step_bytes
+    # The first tile reads the whole panel. So that memory is not idle during the others, each tile
+    # prefetches an equal share of the next one.
+    pace = ceil_div(step_bytes, tiles)
+    ahead = b + ((segments + _PREFETCH_SEGMENTS) * step_bytes - segments * pace)
     for index in range(tiles):
-        count = least(tile_rows, rows - index * tile_rows)
+        count = fewest + (index < fuller)
         tile(dtype, count, segments, a + index * a_bytes, b, step_bytes // 2, plane_bytes, step_bytes,
-             ahead, words(0), sums, PANEL, False)  # fmt: skip
+             ahead + index * segments * pace, pace, words(0), sums, PANEL, False)  # fmt: skip
         for row in range(count):
             result = sums + row * PANEL
-            to_row = out + (first + index * tile_rows + row) * columns
+            to_row = out + (first + index * fewest + least(index, fuller) + row) * columns
             if gated:
                 column = panel * LANES
                 store_some(to_row + column, silu(load(result)) * load(result + LANES), columns - column)

@@ -45,7 +45,8 @@ class _Arguments(NamedTuple):
     step: Any  # bytes from one step of a segment to the next
     advance: Any  # bytes from one segment to the next
     ahead: Any  # memory to prefetch meanwhile, in the same pattern as `b`
-    pages: Any  # null, or in place of `advance`, each segment's offsets from `b` and from `ahead`
+    ahead_advance: Any
+    pages: Any  # null, or in place of the advances, each segment's offsets from `b` and from `ahead`
     c: Any
     c_stride: Any
     accumulate: Any
@@ -99,7 +100,7 @@ def _sums(builder: Any, tile: _Arguments, row: int, half: int) -> Any:
 def _for_segments(builder: Any, tile: _Arguments, a_size: int) -> Iterator[tuple[Any, Any, Any]]:
     """Gives the segment's start in `a`, `b` and `ahead`."""
     with cgutils.for_range(builder, tile.segments) as segment:
-        advances = (I64(TILE_ROWS * SEGMENT * a_size), tile.advance, tile.advance)
+        advances = (I64(TILE_ROWS * SEGMENT * a_size), tile.advance, tile.ahead_advance)
         offsets = [cgutils.alloca_once_value(builder, builder.mul(segment.index, n)) for n in advances]
         with builder.if_then(cgutils.is_not_null(builder, tile.pages)):
             entry = builder.gep(tile.pages, [builder.shl(segment.index, I64(1))])
