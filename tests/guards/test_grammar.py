@@ -12,12 +12,15 @@ import jsonschema
 import msgspec
 import pydantic
 import pytest
+from huggingface_hub import hf_hub_download
+from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from oarlock.server.errors import ApiError, BadRequest
-from oarlock.server.grammar import masks
-from oarlock.server.grammar.constraint import ConstraintFields, read_constraint
+from oarlock.server.grammar import masks, matcher
+from oarlock.server.grammar.constraint import Constraint, ConstraintFields, read_constraint
 from oarlock.server.grammar.masks import Grammars
+from oarlock.server.grammar.translate import translate
 from oarlock.server.parsers.reply import ReplyFormat
 from oarlock.server.parsers.tools import ToolFields
 
@@ -53,7 +56,7 @@ class Model:
         grammar.follow(request_id, generated, answer.set_result, answer.set_exception)
         mask = await answer
         assert (mask.request_id, mask.num_generated) == (request_id, len(generated))
-        bits = int.from_bytes(mask.bits, "little")
+        bits = int.from_bytes(mask.bits_at(len(generated)), "little")
         return [token for token in range(bits.bit_length()) if bits >> token & 1]
 
     def under(self, constraint, action):
@@ -212,6 +215,32 @@ def test_json_whitespace_is_fixed_unless_a_pattern_is_given(model):
     assert not model.accepts(fixed, "[1]")
     free = constraint(structured_outputs={"json_object": True, "whitespace_pattern": r"[ \n]+"})
     assert model.accepts(free, '{\n  "a":1}')
+
+
+@pytest.mark.parametrize("look_ahead_s", [0, 600])
+def test_looking_ahead_through_forced_tokens_changes_no_mask(monkeypatch, look_ahead_s):
+    monkeypatch.setattr(matcher, "LOOK_AHEAD_S", look_ahead_s)
+    path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
+    tokenizer = LLTokenizer(Path(path).read_text("utf-8"), eos_token=2)
+    schema = POINT | {"properties": POINT["properties"] | {"the river's length in km": {"type": "integer"}}}
+    constraint = Constraint("json", json.dumps(schema | {"required": [*schema["properties"]]}), "x")
+    follower = matcher.Follower(tokenizer, tokenizer.vocab_size)
+    follower.start(constraint)
+    plain = LLMatcher(tokenizer, translate(constraint, tokenizer))
+    chance, generated, num_calls = random.Random(0), [], 1
+    mask = follower.advance(matcher.Advance(0, 0, []))
+    while generated[-1:] != [2] and len(generated) < 40:
+        if not mask.covers(len(generated)):
+            mask, num_calls = (
+                follower.advance(matcher.Advance(0, len(generated) - 1, generated[-1:])),
+                num_calls + 1,
+            )
+        replayed = follower.advance(matcher.Advance(1, 0, generated))
+        bits = int.from_bytes(plain.compute_bitmask(), "little")
+        assert {int.from_bytes(m.bits_at(len(generated)), "little") for m in (mask, replayed)} == {bits}
+        generated.append(chance.choice([t for t, bit in enumerate(f"{bits:b}"[::-1]) if bit == "1"]))
+        plain.consume_token(generated[-1])
+    assert (num_calls < len(generated)) == bool(look_ahead_s)
 
 
 def test_a_structural_tag_constrains_only_what_follows_a_trigger(any_model):

@@ -151,5 +151,5 @@ def mixed_requests(length=48):
         plain
         | {"seed": 3, "min_p": 0.02, "logit_bias": {"70": 3}, "bad_words": ["a", "to"], "stop": ["never"]},
         chat | {"seed": 4, "min_tokens": length - 8, "logprobs": True, "top_logprobs": 2},
-        chat | {"seed": 5, "structured_outputs": {"regex": "([a-f]{3}[0-9]-){30}"}},
+        chat | {"seed": 5, "structured_outputs": {"regex": "([a-f]{3}[0-9], and so on: ){30}"}},
     ]

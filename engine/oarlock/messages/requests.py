@@ -57,11 +57,23 @@ class Abort(Struct, frozen=True, tag=True):
 
 
 class Mask(Struct, frozen=True, tag=True):
-    """The tokens that a grammar allows once `num_generated` tokens have been generated."""
+    """What a grammar allows once `num_generated` tokens have been generated: `forced`, then one of `bits`."""
 
     request_id: int
     num_generated: int
     bits: bytes  # token t is bit t % 8 of byte t // 8; tokens past the end are refused
+    forced: list[int] = []
+
+    def covers(self, num_generated: int) -> bool:
+        return 0 <= num_generated - self.num_generated <= len(self.forced)
+
+    def bits_at(self, num_generated: int) -> bytes:
+        forced = self.forced[num_generated - self.num_generated :]
+        return only_token(forced[0]) if forced else self.bits
+
+
+def only_token(token: int) -> bytes:
+    return bytes(token // 8) + bytes([1 << token % 8])
 
 
 Command = Request | Abort | Mask  # sent in lists; ids that have finished are ignored

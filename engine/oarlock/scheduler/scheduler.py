@@ -96,7 +96,7 @@ class Scheduler:
             chunk = step.sampled[sequence] = self._unsampled.pop(sequence)
             plan.chunks.append(chunk)
             if sequence.mask:
-                plan.masks[chunk.seat] = sequence.mask.bits
+                plan.masks[chunk.seat] = sequence.mask.bits_at(sequence.num_generated)
             if banned := sequence.banned_tokens():
                 plan.banned[chunk.seat] = banned
         self.in_hand = None

@@ -41,7 +41,7 @@ class Sequence:
 
     @property
     def lacks_mask(self) -> bool:
-        return self.request.constrained and (not self.mask or self.mask.num_generated != self.num_generated)
+        return self.request.constrained and not (self.mask and self.mask.covers(self.num_generated))
 
     @property
     def wants_more(self) -> bool:

@@ -54,6 +54,10 @@ class Grammar:
         if self._task is None:
             self._task = asyncio.create_task(self._grant_wishes())
 
+    def has_covered(self, request_id: int, num_generated: int) -> bool:
+        """Whether the choice's last mask reaches this far, through tokens that it forced."""
+        return num_generated <= self._num_consumed.get(request_id, -1)
+
     def close(self) -> None:
         if self._closed:
             return
@@ -93,8 +97,10 @@ class Grammar:
     async def _masks(self, wishes: dict[int, _Wish]) -> list[Mask]:
         steps = []
         for request_id, wish in wishes.items():
-            steps.append(matcher.Advance(request_id, wish.generated[self._num_consumed.get(request_id, 0) :]))
-            self._num_consumed[request_id] = len(wish.generated)
+            start = self._num_consumed.get(request_id, 0)
+            if start > len(wish.generated):  # new ranks resume among forced tokens
+                start = 0
+            steps.append(matcher.Advance(request_id, start, wish.generated[start:]))
         try:
             masks = await self._pool.call(
                 self._helper,
@@ -111,7 +117,9 @@ class Grammar:
             self._helper = await self._pool.replace(self._helper)
             await self.compile()
             return await self._masks(wishes)
-        return [Mask(id, self._num_consumed[id], bits) for id, bits in zip(wishes, masks, strict=True)]
+        for mask in masks:
+            self._num_consumed[mask.request_id] = mask.num_generated + len(mask.forced)
+        return masks
 
 
 class Grammars:

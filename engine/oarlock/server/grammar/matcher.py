@@ -1,15 +1,18 @@
 """llguidance, inside a helper. A helper follows the choices of one request at a time."""
 
+import time
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec import Struct
 
+from oarlock.messages.requests import Mask, only_token
 from oarlock.server.errors import BadRequest
 from oarlock.server.grammar.constraint import Constraint
 from oarlock.server.grammar.translate import translate
 
 MAX_ERROR_CHARS = 500
+LOOK_AHEAD_S = 0.001
 # The default budget for building a lexer refuses enums and choices of a size that users do send.
 LIMITS = LLParserLimits(initial_lexer_fuel=20_000_000, max_items_in_row=20_000, verbose_errors=False)
 # Sets of tokens that a mask can take whole. The short ones serve the end of a string with a `maxLength`.
@@ -19,7 +22,8 @@ SLICES += LLTokenizer.general_slices()
 
 class Advance(Struct, array_like=True):
     request_id: int
-    tokens: list[int]  # generated since the last one
+    start: int  # 0, or as many tokens as earlier steps have brought and forced
+    tokens: list[int]
 
 
 class Follower:
@@ -38,13 +42,20 @@ class Follower:
         elif used and used.reset() and not used.is_error():
             self._initial = used  # it has built the lexer states that the next request will need
 
-    def advance(self, step: Advance) -> bytes:
+    def advance(self, step: Advance) -> Mask:
+        """Goes on through the tokens that the grammar forces, since a call costs more than a mask."""
         assert self._constraint
-        if step.request_id not in self._matchers:
+        if not step.start:
             self._matchers[step.request_id] = self._initial.deep_copy()
-        matcher = self._matchers[step.request_id]
+        matcher, forced = self._matchers[step.request_id], list[int]()
         matcher.consume_tokens(step.tokens)
-        return self._mask(matcher, self._constraint.param)
+        deadline = time.monotonic() + LOOK_AHEAD_S
+        # One at a time, so that a replay which ends among them goes on with the same ones.
+        while (token := self._forced_token(matcher)) is not None and time.monotonic() < deadline:
+            matcher.consume_token(token)
+            forced.append(token)
+        bits = self._mask(matcher, self._constraint.param) if token is None else only_token(token)
+        return Mask(step.request_id, step.start + len(step.tokens), bits, forced)
 
     def _compile(self, constraint: Constraint) -> LLMatcher:
         try:
@@ -62,19 +73,16 @@ class Follower:
         if matcher.is_error():
             reason = matcher.get_error().removesuffix("<non-verbose/>").strip()
             raise _refusal(param, "no text satisfies it" if reason == "NoExtensionBias" else reason)
-        may_be_forced = len(bits.strip(b"\0")) == 1  # a forced token is alone in its mask
-        if may_be_forced and (text := self._forced_text_that_spells_a_special_token(matcher)):
-            first = self._tokenizer.greedy_tokenize(text[0])[0]
-            return (1 << first).to_bytes(self._mask_bytes, "little")
         return bits[: self._mask_bytes]
 
-    def _forced_text_that_spells_a_special_token(self, matcher: LLMatcher) -> str:
-        """llguidance would allow only that token, and then reject it. So it has to be spelled out."""
+    def _forced_token(self, matcher: LLMatcher) -> int | None:
         forced = matcher.compute_ff_tokens()[:1]
         if forced and self._tokenizer.is_special_token(forced[0]):
             name = self._tokenizer.decode_str(forced)
-            return name if matcher.compute_ff_bytes().startswith(name.encode()) else ""
-        return ""
+            # llguidance would reject this token where the grammar has only its name, so spell the name out.
+            if matcher.compute_ff_bytes().startswith(name.encode()):
+                forced = self._tokenizer.greedy_tokenize(name[0])
+        return forced[0] if forced else None
 
 
 def _refusal(param: str, reason: str) -> BadRequest:
@@ -95,5 +103,5 @@ def start(constraint: Constraint) -> None:
     _follower.start(constraint)
 
 
-def advance(steps: list[Advance]) -> list[bytes]:
+def advance(steps: list[Advance]) -> list[Mask]:
     return [_follower.advance(step) for step in steps]

@@ -195,7 +195,8 @@ class Journal:
             self.fail(job, BadRequest("No token is left that meets all of this request's constraints."))
             return
         piece = choice.advance(output)
-        if job.grammar and not piece.finish_reason:
+        grammar = None if piece.finish_reason else job.grammar
+        if grammar and not grammar.has_covered(output.request_id, len(choice.generated)):
             self._ask_for_mask(choice)  # before the reader wakes, so that it is there for the next step
         job.add(piece)
         self._count(job, job.piece_bytes + NUMBER_BYTES)
