@@ -100,10 +100,29 @@ def test_each_token_obeys_its_mask_and_an_abort_is_reported(ranks):
     assert ranks.load.num_used_blocks == 0
 
 
-def test_logits_that_wait_for_a_mask_outlast_the_steps_of_others(tmp_path):
+@pytest.mark.parametrize("lagging", [False, True])
+def test_logits_that_wait_for_a_mask_outlast_the_steps_of_others(tmp_path, lagging):
     config = EngineConfig(model=str(tiny_checkpoint("jamba", tmp_path)), device="cpu", tensor_parallel_size=2)
-    with Ranks(config) as ranks:
+    with Ranks(config, lagging) as ranks:
         assert_late_masks_change_nothing(ranks, PROMPT)
+
+
+def test_two_steps_in_flight_change_no_answer(config, ranks):
+    sampling = Sampling(max_tokens=40, temperature=1.0, presence_penalty=1, logprobs=1, min_tokens=3)
+    rules = dict(stop_token_ids=list(range(0, VOCAB_SIZE, 9)), bad_words=[[n, n + 1] for n in range(300)])
+    requests = [
+        Request(
+            id=next(ids), prompt=PROMPT[n:], sampling=replace(sampling, seed=n, **rules), cache_salt=str(n)
+        )
+        for n in range(1, 150, 12)
+    ]
+    small_pool = replace(config, dtype="float32", num_gpu_blocks_override=14)
+    with Ranks(small_pool, lagging=True) as overlapping:
+        answers = overlapping.generate(requests)
+    assert "stop" in {answer.finish for answer in answers}
+    assert [(a.tokens, a.logprobs) for a in answers] == [
+        (a.tokens, a.logprobs) for a in ranks.generate(requests)
+    ]
 
 
 samplings = st.builds(

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import random
 import secrets
 import traceback
 from dataclasses import dataclass, field
@@ -36,7 +37,8 @@ class Answer:
 class Ranks:
     """`with Ranks(config) as ranks: ranks.generate(requests)`. Raises here what a rank raised."""
 
-    def __init__(self, config):
+    def __init__(self, config, lagging=False):
+        """`lagging` makes a CPU's steps seem to run on after they are submitted, as a GPU's do."""
         self.load = Load()
         self.num_preemptions = 0
         self._processes, self._pipes = [], []
@@ -56,7 +58,8 @@ class Ranks:
                     capacity=None,
                 )
                 ours, theirs = forks.Pipe(duplex=False)
-                process = forks.Process(target=_run, args=(launch, dict(os.environ), theirs), daemon=True)
+                arguments = launch, dict(os.environ), theirs, lagging
+                process = forks.Process(target=_run, args=arguments, daemon=True)
                 process.start()
                 theirs.close()
                 self._processes.append(process)
@@ -144,9 +147,13 @@ def _read(pipe):
     return message
 
 
-def _run(launch, environment, pipe):
+def _run(launch, environment, pipe, lagging=False):
     from oarlock.core.rank import run_rank
+    from oarlock.runner.runner import Runner
 
+    if lagging:
+        chance = random.Random(0)
+        Runner.is_done = lambda _: chance.random() < 0.2
     os.environ.update(environment)
     shard_path = f"/proc/self/fd/{os.memfd_create('shard')}"
     try:
