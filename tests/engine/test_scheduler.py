@@ -286,6 +286,16 @@ def test_a_mask_that_comes_during_the_forward_pass_costs_no_step(depth):
     assert engine.plans == [[0, 1]] * 4 + [[]]
 
 
+def test_a_mask_serves_for_its_forced_tokens_though_a_shorter_one_follows_it():
+    engine = Engine()
+    engine.add(make(0, [1], max_tokens=9, constrained=True))
+    for forced in ([7, 7, 7], [7]):
+        engine.scheduler.set_mask(Mask(0, 0, b"", forced))
+    while engine.step():
+        pass
+    assert len(engine.answers[0]) == 4
+
+
 def test_a_suspect_with_a_late_mask_is_sampled_alone_and_holds_up_nobody():
     engine = Engine()
     engine.add(make(0, [1], constrained=True, alone=True))

@@ -64,8 +64,13 @@ class Mask(Struct, frozen=True, tag=True):
     bits: bytes  # token t is bit t % 8 of byte t // 8; tokens past the end are refused
     forced: list[int] = []
 
+    @property
+    def reach(self) -> int:
+        """How many tokens have been generated when `bits` applies."""
+        return self.num_generated + len(self.forced)
+
     def covers(self, num_generated: int) -> bool:
-        return 0 <= num_generated - self.num_generated <= len(self.forced)
+        return self.num_generated <= num_generated <= self.reach
 
     def bits_at(self, num_generated: int) -> bytes:
         forced = self.forced[num_generated - self.num_generated :]

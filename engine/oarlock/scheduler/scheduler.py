@@ -51,7 +51,9 @@ class Scheduler:
         self.in_hand = None
 
     def set_mask(self, mask: Mask) -> None:
-        if sequence := self._sequences.get(mask.request_id):
+        """A repeated mask may force fewer tokens, and the API process relies on the one that went further."""
+        sequence = self._sequences.get(mask.request_id)
+        if sequence and not (sequence.mask and sequence.mask.reach > mask.reach):
             sequence.mask = mask
 
     def finish(self, request_id: int) -> None:

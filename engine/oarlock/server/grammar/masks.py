@@ -118,7 +118,7 @@ class Grammar:
             await self.compile()
             return await self._masks(wishes)
         for mask in masks:
-            self._num_consumed[mask.request_id] = mask.num_generated + len(mask.forced)
+            self._num_consumed[mask.request_id] = mask.reach
         return masks
 
 
