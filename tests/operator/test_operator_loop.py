@@ -17,7 +17,7 @@ from oarlock_operator.kube.election import DURATION_S, TENURE_S, Election
 from oarlock_operator.kube.store import Store
 from oarlock_operator.manifests.objects import client_service
 from oarlock_operator.plan.actions import Create, DeletePod
-from oarlock_operator.plan.observed import Node, Pod
+from oarlock_operator.plan.observed import Pod
 from oarlock_operator.reconcile.controller import Controller
 from oarlock_operator.reconcile.listener import Listener, new_session
 from oarlock_operator.reconcile.queue import Queue
@@ -195,14 +195,25 @@ def renewal(node, time):
 )
 def test_a_lease_ages_from_its_last_renewal_but_only_while_other_nodes_renew(cut, cut_s, found):
     """Four nodes renew in turn. From second 19 on, some cannot."""
-    nodes = dict.fromkeys("abcd", Node())
-    leases, seen = NodeLeases(None, nodes, lambda: now), {}
+    nodes = "abcd"
+    leases, seen = NodeLeases(None, lambda: now), {}
     for now in range(120):
         for phase, node in zip((0, 2, 5, 8), nodes, strict=True):
             if now % 10 == phase and not (node in cut and 19 <= now < 19 + cut_s):
                 leases.hear(renewal(node, -now))  # Its clock is of no account.
         seen = {node: now for node, age_s in leases.still_s(nodes).items() if age_s >= 20} | seen
     assert seen == found
+
+
+@pytest.mark.parametrize(("stops", "found"), [((20, 20), set()), ((20, 60), {"a", "b"})])
+def test_only_nodes_that_were_alive_with_a_silent_one_have_a_say(stops, found):
+    """Two workers that stop together may only be cut off from the third node, the control plane's."""
+    leases, stop_at = NodeLeases(None, lambda: now), dict(zip("abc", (*stops, 200), strict=True))
+    for now in range(0, 120, 10):
+        for node in "abc":
+            if now < stop_at[node]:
+                leases.hear(renewal(node, now))
+    assert leases.still_s("abc").keys() == found
 
 
 @pytest.mark.parametrize(
@@ -228,7 +239,7 @@ async def test_the_ages_of_leases_outlast_a_watch_that_ends_but_not_one_that_fai
 
     async with serving(stream) as server:
         client = Client(Configuration(host=f"http://127.0.0.1:{server.port}"))
-        leases = NodeLeases(client, {"quiet": Node(), "other": Node()}, lambda: now)
+        leases = NodeLeases(client, lambda: now)
         watching = asyncio.create_task(leases.run())
         await renew("quiet", 0)
         now = 10

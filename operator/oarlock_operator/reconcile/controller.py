@@ -67,7 +67,7 @@ class Controller:
         self._resync_wanted = False
         self._tracked: dict[str, _Tracked] = {}
         self._nodes: dict[str, Node] = {}
-        self._leases = NodeLeases(client, self._nodes)
+        self._leases = NodeLeases(client)
         self._queue = Queue(self._reconcile)
         self._streams = new_session()
         self._write_slots = asyncio.Semaphore(MAX_WRITES)

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from oarlock_operator.kube.client import REQUEST_ERRORS, Client
-from oarlock_operator.plan.observed import Node, Pod
+from oarlock_operator.plan.observed import Pod
 from oarlock_operator.spec.base import Json
 
 logger = logging.getLogger(__name__)
@@ -24,10 +24,8 @@ class NodeLeases:
     A standby does so too, so a node that takes the acting operator along is found as soon as any other.
     """
 
-    def __init__(
-        self, client: Client, nodes: Mapping[str, Node], clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self._client, self._nodes, self._clock = client, nodes, clock
+    def __init__(self, client: Client, clock: Callable[[], float] = time.monotonic) -> None:
+        self._client, self._clock = client, clock
         self._renewals: dict[str, tuple[str | None, float]] = {}  # What it says, and since when.
 
     async def run(self) -> None:
@@ -62,14 +60,14 @@ class NodeLeases:
         return 2 * sum(now - at > _OVERDUE_S for _, at in self._renewals.values()) > len(self._renewals)
 
     def _is_left_behind(self, node: str) -> bool:
-        """One witness is too few: the control plane's own node renews while all others are cut off."""
-        due_at = self._renewals[node][1] + _OVERDUE_S
+        """By most of the nodes that were alive with it: the control plane's own renew in any partition."""
+        last_at = self._renewals[node][1]
         renewed = [
-            at > due_at
+            at > last_at + _OVERDUE_S
             for other, (_, at) in self._renewals.items()
-            if other != node and other in self._nodes and self._nodes[other].ready
+            if other != node and at > last_at - _OVERDUE_S
         ]
-        return any(renewed) and 2 * sum(renewed) >= len(renewed)
+        return 2 * sum(renewed) > len(renewed)
 
 
 class PodWarnings:
