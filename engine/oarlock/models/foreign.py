@@ -52,11 +52,11 @@ def adopt(
 
     def pack(name: str, layer: Any) -> Matrix:
         weight = value(name, layer.weight, ops.dtype)
-        return ops.pack(weight.T.contiguous() if isinstance(layer, Conv1D) else weight)
+        return ops.pack(weight.T.contiguous() if isinstance(layer, Conv1D) else weight.flatten(1))
 
     for path in [path for path, _ in model.named_modules(remove_duplicate=False)]:
         module, at = model.get_submodule(path), f"{prefix}{path}." if path else prefix
-        if type(module) in (nn.Linear, Conv1D):
+        if type(module) in (nn.Linear, Conv1D, nn.Conv3d):  # a vision tower's spans a whole patch
             matrix = weights.packed(f"{at}weight", partial(pack, f"{at}weight", module))
             bias = None if module.bias is None else keep(f"{at}bias", module.bias, torch.float32)
             model.set_submodule(path, PackedLinear(ops, matrix, bias, is_head=module is head))

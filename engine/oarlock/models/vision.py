@@ -39,6 +39,8 @@ class VisionTower:
         with no_init_weights():
             self.tower = tower_class(spec.raw["model_type"])._from_config(config, dtype=torch.float32)
         adopt(self.tower, weights, prefix="visual.")
+        # As a matrix product. cuDNN's convolution would round float32 to ten bits.
+        self.tower.patch_embed = self.tower.patch_embed.proj
         route_attention(self.tower, self._attend)
         self.max_image_tokens = (
             self.processor.size.longest_edge // (config.patch_size * config.spatial_merge_size) ** 2
