@@ -67,8 +67,11 @@ def runnable_targets() -> list[Target]:
         if target.machine == platform.machine() and all(features.get(name) for name in target.features)
     ]
     if features.get("amx-tile"):
-        # Here the vector dot product has half the rate of float32 multiply-adds, and `amx` is experimental.
-        targets.sort(key=lambda target: target.has_dot)
+        # Linux lends the registers only to a process that asks: arch_prctl(REQ_XCOMP_PERM, XTILEDATA).
+        if ctypes.CDLL(None).syscall(158, 0x1023, 18):
+            targets = [target for target in targets if not target.has_amx]
+        # Here the vector dot product has half the rate of float32 multiply-adds.
+        targets.sort(key=lambda target: target.has_dot and not target.has_amx)
     return targets
 
 
@@ -80,9 +83,6 @@ def host_target() -> Target:
     wanted = os.environ.get("OARLOCK_CPU_TARGET") or targets[0].name
     for target in targets:
         if target.name == wanted:
-            # Linux lends the registers only to a process that asks: arch_prctl(REQ_XCOMP_PERM, XTILEDATA).
-            if target.has_amx and ctypes.CDLL(None).syscall(158, 0x1023, 18):
-                raise ValueError("OARLOCK_CPU_TARGET is 'amx', but Linux refuses the matrix registers.")
             return target
     names = ", ".join(target.name for target in targets)
     raise ValueError(f"OARLOCK_CPU_TARGET is {wanted!r}, but this processor runs only {names}.")
