@@ -94,7 +94,8 @@ class Client:
         times, pieces = [time.perf_counter()], []
         async with self.session.post(self.url + path, json=body | work.body) as response:
             async for piece in response.content.iter_any():
-                times.append(time.perf_counter())
+                if piece.strip(b":\r\n"):  # llama.cpp sends an empty comment after 30 s of silence
+                    times.append(time.perf_counter())
                 pieces.append(piece)
         text = b"".join(pieces).decode()
         events = [line[5:] for line in text.split("\n") if line.startswith("data:") and '"usage"' in line]
