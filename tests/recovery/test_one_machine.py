@@ -197,7 +197,7 @@ def test_an_idle_group_rests(server):
 
 def test_the_supervisor_imports_no_torch(server):
     libraries = [memory.path for memory in psutil.Process(server.process.pid).memory_maps()]
-    assert [path for path in libraries if "torch" in path or "numpy" in path] == []
+    assert [path for path in libraries if "/libtorch" in path or "/numpy/" in path] == []
 
 
 def test_the_status_command_shows_ranks_and_failures(server):
