@@ -132,15 +132,14 @@ class Scheduler:
     def _suspect(self) -> Sequence | None:
         if self._waiting and self._waiting[0].alone:
             self._seat_first()
-        for sequence in self._running:
-            if sequence.alone and (
-                not sequence.lacks_mask if sequence in self._unsampled else sequence.wants_more
-            ):
-                return sequence
-        return None
+        return next((s for s in self._running if s.alone and self._can_go_on(s)), None)
+
+    def _can_go_on(self, sequence: Sequence) -> bool:
+        return not sequence.lacks_mask if sequence in self._unsampled else sequence.wants_more
 
     def _can_sample(self, step: Step) -> list[Sequence]:
-        return [s for s in self._unsampled if step.suspect is (s if s.alone else None) and not s.lacks_mask]
+        ready = [s for s in self._unsampled if not s.lacks_mask]
+        return [s for s in ready if s is step.suspect] if step.suspect else [s for s in ready if not s.alone]
 
     def _plan_running(self) -> None:
         prefills = []
