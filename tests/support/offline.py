@@ -147,7 +147,7 @@ def _read(pipe):
     return message
 
 
-def _run(launch, environment, pipe, lagging=False):
+def _run(launch, environment, pipe, lagging):
     from oarlock.core.rank import run_rank
     from oarlock.runner.runner import Runner
 

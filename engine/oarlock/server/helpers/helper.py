@@ -18,7 +18,7 @@ def serve(connection: socket.socket, memory_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # libraries quote their input in warnings and panics
-    reader, decoder = os.fdopen(connection.fileno(), "rb"), msgpack.Decoder(Call)
+    reader, decoder = os.fdopen(connection.fileno(), "rb", closefd=False), msgpack.Decoder(Call)
     _send(connection, str(os.getpid()).encode())
     while header := reader.read(LENGTH.size):
         call = decoder.decode(reader.read(*LENGTH.unpack(header)))
